@@ -1,21 +1,21 @@
 """Count-based models that people can read.
 
-This file is the engine. After the shared utilities, its sections follow the data:
+This file is the engine. After a short prelude, its sections are the method, and follow the data:
 
-    config -> tokens -> trie -> contexts -> feature columns -> gate -> scores -> runs
+    tokens -> trie -> contexts -> feature columns -> gate -> scores
     firing counts -> fire sets
 
-`run` is the entry point. It reads a `Corpus` and sorts the train text into a `Trie`. Positions are
-processed one `Batch` at a time: the batch's contexts are counted (`ContextTable`), passed to the
-features (`Contexts`) and weighted by a `Model`. An `Experiment` chooses the batches.
+The train text of a `Corpus` is sorted into a `Trie`. Positions are processed one `Batch` at a time:
+the batch's contexts are counted (`ContextTable`), passed to the features (`Contexts`) and weighted
+by a `Model`. An `Experiment` chooses the batches.
 
-Gate features are in `features/`, and everything optional is in `plugins/`. docs/architecture.md
-describes the layout.
+Below a divider come the plugin registry, the config, the plain-text corpus, `run` and the command
+line. Gate features are in `features/`, and everything optional is in `plugins/`.
+docs/architecture.md describes the layout.
 """
 
 import ast
 import bisect
-import codecs
 import copy
 import gc
 import hashlib
@@ -27,7 +27,7 @@ import logging
 import math
 import operator
 import os
-import platform
+import pkgutil
 import re
 import shutil
 import signal
@@ -39,19 +39,10 @@ import tomllib
 import unicodedata
 from abc import ABC, abstractmethod
 from annotationlib import Format, ForwardRef
-from collections import Counter, defaultdict
-from collections.abc import (
-    Buffer,
-    Callable,
-    Generator,
-    Hashable,
-    Iterable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
+from collections import defaultdict
+from collections.abc import Buffer, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial, wraps
@@ -76,7 +67,6 @@ from typing import (
     is_protocol,
 )
 lazy import difflib
-lazy import glob
 lazy import random
 lazy from pydoc_data.topics import topics as python_docs
 
@@ -88,7 +78,6 @@ from numba.core import event as numba_event
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 from numba.extending import intrinsic, is_jitted
 from numpy.typing import NDArray
-lazy from tqdm import tqdm
 
 __version__ = "0.1.0"
 
@@ -142,6 +131,7 @@ type Config = dict[str, Any]
 
 log = logging.getLogger("harness")
 NOTICE = logging.INFO + 5  # the command line always prints this level; the Python API does not
+_MAX_LISTED_NAMES = 5
 
 
 class HarnessError(Exception):
@@ -161,55 +151,28 @@ def make_unknown_name_error(category: str, name: str, valid_names: Iterable[str]
     return HarnessError(f"unknown {category} '{name}'.{suggestion} Valid: {listing}")
 
 
-class Progress(NamedTuple):
-    task: str
-    completed: int
-    total: int
+def format_names(names: Sequence[object]) -> str:
+    """Join the first few of `names`, and count the rest."""
+    listing = ", ".join(map(str, names[:_MAX_LISTED_NAMES]))
+    omitted_count = len(names) - _MAX_LISTED_NAMES
+    return f"{listing} and {omitted_count:,} more" if omitted_count > 0 else listing
 
 
 def report_progress(task: str, completed: int, total: int) -> None:
     """Log that `completed` of the `total` steps of `task` are done."""
-    progress = Progress(task, completed, total)
+    progress = (task, completed, total)
     log.info("%s: %d of %d", *progress, extra={"progress": progress})
 
 
-CGROUP_MEMBERSHIP_FILE = Path("/proc/self/cgroup")
-CGROUP_ROOT = Path("/sys/fs/cgroup")
-_process_memory_limit = math.inf
-
-
-def set_memory_limit(byte_count: float) -> None:
-    """Declare a limit that the operating system does not report, such as a scheduler's."""
-    global _process_memory_limit
-    _process_memory_limit = byte_count
-
-
-def _read_cgroup_memory_limits() -> Iterator[int]:
-    """Yield the limits of this process's cgroup and its ancestors, for cgroup v1 and v2."""
-    if not CGROUP_MEMBERSHIP_FILE.exists():
-        return
-    for line in CGROUP_MEMBERSHIP_FILE.read_text().splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            mount_point = CGROUP_ROOT
-            file_name = "memory.max"
-        elif "memory" in controllers.split(","):
-            mount_point = CGROUP_ROOT / "memory"
-            file_name = "memory.limit_in_bytes"
-        else:
-            continue
-        group_path = Path(group.lstrip("/"))
-        for directory in (group_path, *group_path.parents):
-            with suppress(OSError, ValueError):  # the file is absent, or contains "max"
-                yield int((mount_point / directory / file_name).read_text())
+def get_physical_memory() -> float:
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def get_memory_limit() -> float:
-    """Return the lowest of the machine's, the cgroup's and the declared limit, in bytes."""
-    limits = [_process_memory_limit, *_read_cgroup_memory_limits()]
-    if hasattr(os, "sysconf"):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    return min(limits)
+    """Return how many bytes this process may use."""
+    return load_extension(get_physical_memory)()
 
 
 def require_memory(byte_count: float, task: str, remedy: str) -> None:
@@ -308,481 +271,9 @@ def once_property[Owner: CacheOwner, T](method: Callable[[Owner], T]) -> cached_
     return cached_property(cache_per_owner(method))
 
 
-# ---- Output files --------------------------------------------------------------------------------
-
-STANDARD_STREAM = Path("-")
-OUTPUT_MARKER_DIRECTORY = ".harness"
-MAX_HASHED_OUTPUT_BYTES = 64 * 2**20  # a larger output is identified by its size and mtime
-_DESCRIPTOR_PATH = re.compile(r"/dev/(stdin|stdout|stderr|fd/\d+)")
-_TERMINATION_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
-
-_partial_paths: set[Path] = set()
-_partial_paths_lock = threading.RLock()
-
-
-def compute_sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-def hash_file(path: Path) -> str | None:
-    """Return the SHA-256 of the file at `path`, or None if it cannot be read."""
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
-        return None
-
-
-def _delete_partial_files_and_exit(signal_number: int, _frame: object) -> None:
-    with _partial_paths_lock:
-        for path in _partial_paths:
-            path.unlink(missing_ok=True)
-        signal.signal(signal_number, signal.SIG_DFL)
-        signal.raise_signal(signal_number)
-
-
-@contextmanager
-def _delete_partial_files_on_signal() -> Iterator[None]:
-    """Handle the signals that would terminate the process without unwinding the stack.
-
-    The handlers cover the files of all threads, but only the main thread can install them. They
-    are temporary because Python runs a handler only after the current kernel returns.
-    """
-    signal_numbers = []
-    if threading.current_thread() is threading.main_thread():
-        signal_numbers = [
-            number
-            for number in signal.Signals
-            if number.name in _TERMINATION_SIGNALS and signal.getsignal(number) == signal.SIG_DFL
-        ]
-    for number in signal_numbers:
-        signal.signal(number, _delete_partial_files_and_exit)
-    try:
-        yield
-    finally:
-        for number in signal_numbers:
-            signal.signal(number, signal.SIG_DFL)
-
-
-def is_stream(path: Path) -> bool:
-    """Return whether `path` is `-`, a named pipe, a device or an open file descriptor."""
-    is_descriptor = _DESCRIPTOR_PATH.fullmatch(path.as_posix()) is not None
-    return path == STANDARD_STREAM or is_descriptor or path.is_fifo() or path.is_char_device()
-
-
-def validate_output_directory(out: str | Path) -> Path:
-    """Return `out` as a path, which must be a directory or not exist."""
-    path = Path(out)
-    if is_stream(path) or path.is_file():
-        raise HarnessError(f"--out {path} must be a directory: this command writes several files")
-    return path
-
-
-@contextmanager
-def _open_replacement(path: Path) -> Iterator[IO[bytes]]:
-    """Open a temporary file that is renamed to `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial_path = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
-    with _delete_partial_files_on_signal():
-        try:
-            with _partial_paths_lock:
-                _partial_paths.add(partial_path)
-                file = partial_path.open("w+b")
-            with file:
-                if path.exists():
-                    shutil.copymode(path, partial_path)
-                yield file
-            partial_path.replace(path)
-        finally:
-            with _partial_paths_lock:
-                _partial_paths.discard(partial_path)
-                partial_path.unlink(missing_ok=True)
-
-
-@contextmanager
-def open_atomic(path: Path) -> Iterator[IO[bytes]]:
-    """Open `path` for binary writing, so that readers see the old content or all of the new.
-
-    A symbolic link is followed. Standard output (`-`), pipes and devices are written directly.
-    """
-    opener: AbstractContextManager[IO[bytes]]
-    try:
-        if path == STANDARD_STREAM:
-            opener = nullcontext(sys.stdout.buffer)
-        elif is_stream(path):
-            opener = path.open("ab")
-        else:
-            opener = _open_replacement(path.resolve())
-        with opener as file:
-            yield file
-            file.flush()
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise HarnessError(f"cannot write {path}: {error.strerror or error}") from error
-
-
-def write_bytes(path: Path, data: bytes) -> None:
-    with open_atomic(path) as file:
-        file.write(data)
-
-
-def encode_json(value: object) -> bytes:
-    return json.dumps(value, indent=1).encode() + b"\n"
-
-
-def _get_marker_path(path: Path) -> Path:
-    target = path.resolve()
-    return target.parent / OUTPUT_MARKER_DIRECTORY / f"{target.name}.json"
-
-
-def _compute_output_signature(path: Path) -> str | None:
-    status = path.stat()
-    if status.st_size > MAX_HASHED_OUTPUT_BYTES:
-        return f"{status.st_size}:{status.st_mtime_ns}"
-    return hash_file(path)
-
-
-def get_output_kind(path: Path) -> str | None:
-    """Return the kind of the `OutputGuard` that wrote `path`, if the file is still unedited."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        marker = json.loads(_get_marker_path(path).read_bytes())
-        if marker["signature"] == _compute_output_signature(path):
-            return marker["kind"]
-    return None
-
-
-@dataclass(frozen=True)
-class OutputGuard:
-    """Writes the files of one output, and protects existing files from being replaced.
-
-    Attributes:
-        kind: the type of output, such as "ARPA export". An existing file is replaced only if its
-            marker has the same kind and the file is unedited.
-        force: whether any other existing file may be replaced too.
-        inputs: files that are never replaced, even with `force`.
-    """
-
-    kind: str
-    force: bool = False
-    inputs: Sequence[Path] = ()
-
-    def is_input(self, path: Path) -> bool:
-        return path.exists() and any(item.exists() and item.samefile(path) for item in self.inputs)
-
-    def require_replaceable(
-        self, path: Path, is_own_output: Callable[[Path], bool] | None = None
-    ) -> None:
-        """Raise HarnessError unless `path` may be written.
-
-        `is_own_output` recognises an unedited output that has no marker.
-        """
-        if is_stream(path) or not path.exists():
-            return
-        if path.is_dir():
-            raise HarnessError(f"cannot write {path}: it is a directory")
-        if self.is_input(path):
-            raise HarnessError(f"{path} is an input of this command: choose another --out")
-        if self.force or not path.stat().st_size or get_output_kind(path) == self.kind:
-            return
-        if not (is_own_output and is_own_output(path)):
-            raise HarnessError(
-                f"{path} exists and is not an unedited {self.kind}: "
-                "choose another --out, or replace it with --force"
-            )
-
-    def require_deletable(self, paths: Iterable[Path]) -> list[Path]:
-        """Return the files among `paths`, except inputs, after checking that each may be lost."""
-        files = [path for path in paths if path.is_file() and not self.is_input(path)]
-        for path in files:
-            self.require_replaceable(path)
-        return files
-
-    def delete_files(self, paths: Iterable[Path]) -> None:
-        """Delete the files of a previous output, so that none is left beside the new one's."""
-        for path in self.require_deletable(paths):
-            _get_marker_path(path).unlink(missing_ok=True)
-            path.resolve().unlink()
-
-    @contextmanager
-    def open(self, path: Path) -> Iterator[IO[bytes]]:
-        """Like `open_atomic`, with the check before writing and the marker after."""
-        self.require_replaceable(path)
-        with open_atomic(path) as file:
-            yield file
-        if not is_stream(path):
-            marker = {"format": 1, "kind": self.kind, "signature": _compute_output_signature(path)}
-            write_bytes(_get_marker_path(path), encode_json(marker))
-
-    def write_bytes(self, path: Path, data: bytes) -> None:
-        with self.open(path) as file:
-            file.write(data)
-
-
-# ---- Source files --------------------------------------------------------------------------------
-
-PLUGIN_ROOT = ROOT / "plugins"
-_MARK_NAMES = ("feature", "plugin")
-_DEFINITION_START = re.compile(rb"\n\n\n(?:@|def |class )")
-
-
-class _Import(NamedTuple):
-    level: int  # the number of leading dots
-    parts: tuple[str, ...]  # the dotted name; the last part may be an attribute
-
-
-class _ParsedSource(NamedTuple):
-    imports: list[_Import]
-    marks: list[tuple[str, str]]  # (plugin kind, name of the marked module attribute)
-
-
-def _iterate_statements(node: ast.AST, enter_definitions: bool) -> Iterator[ast.stmt]:
-    """Yield the statements nested in `node`, optionally including function and class bodies."""
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.stmt):
-            yield child
-        is_definition = isinstance(child, ast.FunctionDef | ast.ClassDef)
-        if not isinstance(child, ast.expr) and (enter_definitions or not is_definition):
-            yield from _iterate_statements(child, enter_definitions)
-
-
-def _find_mark_aliases(statements: Iterable[ast.stmt]) -> dict[str, str]:
-    """Map each expression that refers to `harness.feature` or `harness.plugin` to that name."""
-    aliases: dict[str, str] = {}
-    for statement in statements:
-        if isinstance(statement, ast.Import):
-            for alias in statement.names:
-                if alias.name.partition(".")[0] == "harness":
-                    module_name = alias.asname or "harness"
-                    aliases |= {f"{module_name}.{name}": name for name in _MARK_NAMES}
-        elif isinstance(statement, ast.ImportFrom) and statement.module == "harness":
-            for alias in statement.names:
-                if alias.name == "*":
-                    aliases |= {name: name for name in _MARK_NAMES}
-                elif alias.name in _MARK_NAMES:
-                    aliases[alias.asname or alias.name] = alias.name
-    return aliases
-
-
-def _get_marked_kind(decorator: ast.expr, aliases: Mapping[str, str]) -> str | None:
-    """Return the plugin kind that `decorator` declares, or None if it is not a mark."""
-    match decorator:
-        case ast.Name() | ast.Attribute() if aliases.get(ast.unparse(decorator)) == "feature":
-            return "feature"
-        case ast.Call(function, [ast.Constant(str(kind))]) | ast.Call(
-            function, [], [ast.keyword("kind", ast.Constant(str(kind)))]
-        ) if aliases.get(ast.unparse(function)) == "plugin":
-            return kind
-    return None
-
-
-@cache
-def _parse_source(source: bytes) -> _ParsedSource:
-    """Find a module's imports and plugin marks without executing it. Raises SyntaxError."""
-    tree = ast.parse(source)
-    statements = list(_iterate_statements(tree, enter_definitions=True))
-    imports = []
-    for statement in statements:
-        if isinstance(statement, ast.Import):
-            imports += [_Import(0, tuple(alias.name.split("."))) for alias in statement.names]
-        elif isinstance(statement, ast.ImportFrom):
-            package = statement.module.split(".") if statement.module else []
-            imports += [_Import(statement.level, (*package, item.name)) for item in statement.names]
-
-    aliases = _find_mark_aliases(statements)
-    marks = []
-    for statement in _iterate_statements(tree, enter_definitions=False):
-        match statement:
-            case ast.FunctionDef() | ast.ClassDef():
-                name = statement.name
-                decorators = statement.decorator_list
-            case ast.Assign([ast.Name(name)], ast.Call(decorator)):  # name = feature(function)
-                decorators = [decorator]
-            case _:
-                continue
-        kinds = (_get_marked_kind(decorator, aliases) for decorator in decorators)
-        marks += [(kind, name) for kind in kinds if kind]
-    return _ParsedSource(imports, marks)
-
-
-def _is_library_source(path: Path) -> bool:
-    """Return whether `path` is in a subdirectory of `plugins/`, which Python imports only once."""
-    return os.path.dirname(path).startswith(f"{PLUGIN_ROOT}{os.sep}")
-
-
-def _is_installed_file(path: Path) -> bool:
-    """Return whether `path` belongs to the standard library or to an installed package."""
-    if path.is_relative_to(Path(os.__file__).parent):
-        return True
-    return any(part.endswith(("-packages", ".dist-info", ".egg-info")) for part in path.parts)
-
-
-def _resolve_import(importer: Path, statement: _Import) -> Iterator[Path]:
-    """Yield the files that an import in `importer` loads, except for installed packages."""
-    parts = statement.parts
-    if statement.level:
-        directories = list(importer.parents[statement.level - 1 : statement.level])
-    elif parts[0] == "harness":
-        directories = [ROOT] if len(parts) > 2 else []
-        parts = parts[1:]
-    elif _is_library_source(importer) or parts[0] in (*sys.stdlib_module_names, "numpy", "numba"):
-        directories = []
-    else:
-        search_path = (Path(entry).absolute() for entry in sys.path)
-        directories = [entry for entry in search_path if not _is_installed_file(entry)]
-    for directory in directories:
-        for length in range(1, len(parts) + 1):
-            module_path = directory.joinpath(*parts[:length])
-            candidates = (module_path.with_suffix(".py"), module_path / "__init__.py")
-            yield from filter(Path.is_file, candidates)
-
-
-def _parse_imports(source: bytes) -> list[_Import]:
-    """Parsing is slow, so this first tries without the definitions after the last import."""
-    definition = _DEFINITION_START.search(source, max(0, source.rfind(b"import")))
-    for part in (source[: definition.start() if definition else None], source):
-        with suppress(SyntaxError):  # that of the whole source is reported when it is executed
-            return _parse_source(part).imports
-    return []
-
-
-def _read_module(path: Path) -> tuple[bytes, list[Path]]:
-    """Return the content of `path`, and the files that it imports directly."""
-    source = path.read_bytes()
-    imports = _parse_imports(source)
-    return source, [file for statement in imports for file in _resolve_import(path, statement)]
-
-
-# A library module is hashed as it was first read, which is the version that this process runs.
-_read_library_module = cache(_read_module)
-
-
-def _read_plugin_sources(path: Path) -> dict[Path, bytes]:
-    """Return the content of `path` and of every file that it imports, directly or indirectly."""
-    sources = {}
-    pending_paths = [path]
-    for file in pending_paths:
-        if file not in sources:
-            read = _read_library_module if _is_library_source(file) else _read_module
-            sources[file], imported_paths = read(file)
-            pending_paths += imported_paths
-    return sources
-
-
-def _hash_sources(sources: Mapping[Path, bytes]) -> str:
-    return compute_sha256(b"".join(sources.values()))
-
-
-def hash_module_sources(path: Path) -> str:
-    """Return a hash of `path` and of every file that it imports."""
-    return _hash_sources(_read_plugin_sources(path))
-
-
 # ---- Kernels -------------------------------------------------------------------------------------
 
 PREFETCH_DISTANCE = 16  # how many loop iterations ahead a kernel requests memory
-_import_lock = threading.RLock()  # guards `numba.config` and the user packages
-
-
-def get_user_cache_directory() -> Path:
-    base_directory = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(base_directory) / "harness"
-
-
-@cache
-def _make_temporary_cache_directory() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="harness-")
-
-
-@cache
-def _find_compile_cache_root(source_directory: Path) -> Path | None:
-    """Return the first writable cache location. The last choice is deleted at exit."""
-    candidates = [source_directory / "__pycache__", get_user_cache_directory()]
-    if configured_directory := os.environ.get("NUMBA_CACHE_DIR"):
-        candidates.insert(0, Path(configured_directory).absolute())
-    for candidate in candidates:
-        root = candidate / "kernels"
-        with suppress(OSError):
-            root.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=root).close()
-            return root
-    with suppress(OSError):
-        return Path(_make_temporary_cache_directory().name)
-    return None
-
-
-class _NullCacheLocator:
-    """A Numba cache locator without storage. Without one, `cache=True` raises an exception."""
-
-    @classmethod
-    def from_function(cls, _function: object, _file_name: str) -> Self:
-        return cls()
-
-    def ensure_cache_path(self) -> None:
-        raise PermissionError("no cache directory is writable")
-
-    def get_cache_path(self) -> str:
-        return os.devnull
-
-    def get_source_stamp(self) -> None:
-        return None
-
-    def get_disambiguator(self) -> str:
-        return ""
-
-
-@contextmanager
-def _use_compile_cache(source_path: Path, *identity: str) -> Iterator[None]:
-    """Give the functions that are decorated in this block a cache directory for `identity`.
-
-    Numba invalidates a cache entry only when the function's own file changes. `identity` covers
-    the rest: the module name, and the hashes of the files that it imports or reads.
-    """
-    key = compute_sha256(repr((ENGINE_SHA256, numba.config.BOUNDSCHECK, identity)).encode())
-    if root := _find_compile_cache_root(source_path.parent):
-        option = "CACHE_DIR"
-        value = str(root / f"{source_path.stem}-{key[:16]}")
-    else:
-        option = "CACHE_LOCATOR_CLASSES"
-        value = f"{__name__}.{_NullCacheLocator.__name__}"
-    with _import_lock:
-        previous_value = getattr(numba.config, option)
-        setattr(numba.config, option, value)
-        try:
-            yield
-        finally:
-            setattr(numba.config, option, previous_value)
-
-
-class _RecoveringCache:
-    """Wraps a function's Numba cache, so that a corrupt or unwritable entry is a cache miss."""
-
-    def __init__(self, numba_cache: Any) -> None:
-        self._numba_cache = numba_cache
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._numba_cache, name)
-
-    def load_overload(self, signature: object, context: object) -> object:
-        # Numba's private API first: the public method imports the whole compiler, about 0.25 s.
-        with suppress(Exception):
-            import_module("numba.core.runtime").rtsys.initialize(context)
-            return self._numba_cache._load_overload(signature, context)
-        with suppress(Exception):
-            return self._numba_cache.load_overload(signature, context)
-        with suppress(OSError):
-            self._numba_cache.flush()
-        return None
-
-    def save_overload(self, signature: object, compile_result: object) -> None:
-        with suppress(OSError):
-            self._numba_cache.save_overload(signature, compile_result)
-
-
-def _enable_compile_cache(dispatcher: Any) -> None:
-    dispatcher.enable_caching()
-    with suppress(AttributeError):  # Numba's private API changed: its own cache stays in use
-        dispatcher._cache = _RecoveringCache(dispatcher._cache)
 
 
 def kernel[F: Callable[..., Any]](function: F, **options: bool) -> F:
@@ -793,14 +284,8 @@ def kernel[F: Callable[..., Any]](function: F, **options: bool) -> F:
     avoid NumPy's reductions and searches: loading one imports 0.2 s of Numba and SciPy modules.
     """
     dispatcher = numba.njit(nogil=True, error_model="numpy", **options)(function)
-    path = Path(function.__code__.co_filename).resolve()
-    if function.__module__ == __name__ or _is_library_source(path):
-        # Skips Numba's search of all installed packages for extensions, which these do not use.
-        vars(dispatcher)["_compilation_chain_init_hook"] = lambda: None
-    if is_jitted(dispatcher) and path.is_file():
-        source_hash = "" if function.__module__ == __name__ else hash_module_sources(path)
-        with _use_compile_cache(path, function.__module__, source_hash):
-            _enable_compile_cache(dispatcher)
+    if function.__module__ != __name__:  # "Compile cache", below, does this for the engine's own
+        _cache_kernel(dispatcher)
     return cast(F, dispatcher)
 
 
@@ -846,1210 +331,13 @@ def get_clamped(values: Array, index: int) -> Any:
     return values[min(index, len(values) - 1)]
 
 
-# ---- Plugin registry -----------------------------------------------------------------------------
-
-_USER_PACKAGE_PREFIX = "harness_user_"
-_POSSIBLE_MARK = re.compile(rb"@[\w.]*feature\b|\b(?:plugin|feature)\s*(?:\(|as\b)")
-
-
-def plugin[T](kind: str) -> Callable[[T], T]:
-    """Mark the one object that a file provides as a plugin of `kind`.
-
-    The registry finds the mark by parsing the file, so `kind` must be a string literal. The
-    plugin's name is the file's stem, without a `_KIND` suffix.
-    """
-
-    def mark(value: T) -> T:
-        if isinstance(value, FunctionType):  # tells a view from a feature where there is no file
-            vars(value)["plugin_kind"] = kind
-        return value
-
-    return mark
-
-
-def feature[F: Feature](function: F) -> F:
-    """Mark a gate feature: a function from `Contexts` to a column, or to a dict of columns."""
-    return function
-
-
-def _list_keyword_parameters(signature: inspect.Signature) -> list[inspect.Parameter]:
-    return [item for item in signature.parameters.values() if item.kind is item.KEYWORD_ONLY]
-
-
-@dataclass(frozen=True)
-class PluginKind[T]:
-    """A category of plugin.
-
-    Attributes:
-        name: the argument of `@plugin`.
-        directory: where the shipped plugins are, relative to ROOT.
-        protocol: what the marked object must implement.
-        user_directory: where users' plugins are, relative to the working directory.
-    """
-
-    name: str
-    directory: str
-    protocol: type
-    user_directory: str = "plugins"
-
-    def check_protocol(self, value: object) -> None:
-        """Raise TypeError unless `value` implements `protocol`."""
-        protocol = self.protocol
-        if protocol is click.Command:
-            if not isinstance(value, protocol):
-                raise TypeError(f"a {self.name} must be a click command, not {value!r}")
-        elif not is_protocol(protocol):
-            if not (isinstance(value, type) and issubclass(value, protocol)):
-                raise TypeError(f"a {self.name} must be a subclass of {protocol.__name__}")
-            if missing_names := sorted(getattr(value, "__abstractmethods__", ())):
-                raise TypeError(f"{value.__name__} must implement {', '.join(missing_names)}")
-        elif get_protocol_members(protocol) == {"__call__"}:
-            self._check_signature(value, protocol.__call__, f"a {self.name}", is_method=False)
-        else:
-            for name in sorted(get_protocol_members(protocol)):
-                method = getattr(value, name, None)
-                self._check_signature(method, getattr(protocol, name), f"method {name}", True)
-
-    @staticmethod
-    def _check_signature(function: Any, declaration: Any, subject: str, is_method: bool) -> None:
-        code = declaration.__code__
-        parameter_names = code.co_varnames[: code.co_argcount]
-        if not is_method:
-            parameter_names = parameter_names[1:]
-        try:
-            signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
-            keyword_names = [item.name for item in _list_keyword_parameters(signature)]
-            signature.bind(*parameter_names, **dict.fromkeys(keyword_names))
-        except TypeError as error:
-            expected = ", ".join(parameter_names)
-            raise TypeError(f"{subject} must be callable with ({expected}): {error}") from error
-
-
-class PluginLocation(NamedTuple):
-    path: Path
-    package_root: Path  # relative imports cannot leave this directory
-
-
-_opened_files: ContextVar[dict[str, bool] | None] = ContextVar("opened_files", default=None)
-
-
-def _record_opened_file(event: str, arguments: tuple[Any, ...]) -> None:
-    """Audit hook: record each file that plugin code opens, and whether it was written."""
-    if event != "open":
-        return
-    opened_files = _opened_files.get()
-    name, _, flags = arguments
-    if opened_files is not None and not isinstance(name, int):
-        path = os.path.abspath(os.fsdecode(name))
-        is_written = bool(flags & (os.O_WRONLY | os.O_RDWR))
-        opened_files[path] = opened_files.get(path, False) or is_written
-
-
-def _is_data_file(path: Path) -> bool:
-    if path.suffix in (".py", ".pyc", ".nbi", ".nbc") or path.parts[1] in ("dev", "proc", "sys"):
-        return False
-    return path.is_file() and not _is_installed_file(path)
-
-
-@dataclass(eq=False)
-class Plugin[T]:
-    """A loaded plugin.
-
-    Attributes:
-        value: the marked object.
-        sources: the content of its file, and of every file that it imports.
-        data_hashes: the SHA-256 of each other file that its code has read so far. A path under
-            `location.package_root` is relative to that directory.
-    """
-
-    kind: PluginKind[T]
-    name: str
-    location: PluginLocation
-    sources: dict[Path, bytes]
-    data_hashes: dict[str, str | None] = field(default_factory=dict)
-    value: T = field(init=False)
-
-    @property
-    def path(self) -> Path:
-        return self.location.path
-
-    @property
-    def key(self) -> str:
-        return f"{self.kind.name} {self.name}"
-
-    @cached_property
-    def is_library(self) -> bool:
-        return _is_library_source(self.path)
-
-    @cached_property
-    def is_shipped(self) -> bool:
-        return self.path.parent == ROOT / self.kind.directory
-
-    @property
-    def is_inline(self) -> bool:
-        """Whether this is a function that the config contains, which has no file."""
-        return not self.sources
-
-    @property
-    def source_hash(self) -> str:
-        return _hash_sources(self.sources)
-
-    def find_changed_data_files(self, data_hashes: Mapping[str, str | None]) -> list[Path]:
-        """Return the files in `data_hashes` whose content is now different, or missing."""
-        expected = {self.location.package_root / name: sha for name, sha in data_hashes.items()}
-        return [path for path, sha256 in expected.items() if hash_file(path) != sha256]
-
-    @contextmanager
-    def supervise(self) -> Iterator[None]:
-        """Run this plugin's code: name its file in exceptions, and record the files it reads."""
-        opened_files: dict[str, bool] = {}
-        token = _opened_files.set(None if self.is_library else opened_files)
-        try:
-            yield
-        except HarnessError, MemoryError:
-            raise
-        except Exception as error:
-            raise HarnessError(f"{self.path}: {type(error).__name__}: {error}") from error
-        finally:
-            _opened_files.reset(token)
-        for name, is_written in opened_files.items():
-            if not is_written and _is_data_file(Path(name)):
-                self._record_data_file(Path(name))
-
-    def _record_data_file(self, path: Path) -> None:
-        root = self.location.package_root
-        name = str(path.relative_to(root) if path.is_relative_to(root) else path)
-        if name not in self.data_hashes:
-            self.data_hashes[name] = hash_file(path)
-
-
-class _UserModuleLoader(SourceFileLoader):
-    """Imports users' modules, without the bytecode cache, which misses edits within a second."""
-
-    @classmethod
-    def find_spec(
-        cls, name: str, search_path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if not name.startswith(_USER_PACKAGE_PREFIX) or not search_path:
-            return None
-        return FileFinder(search_path[0], (cls, [".py"])).find_spec(name)
-
-    def get_code(self, fullname: str) -> CodeType:
-        return self.source_to_code(self.get_data(self.path), self.path)
-
-    def exec_module(self, module: ModuleType) -> None:
-        with _use_compile_cache(Path(self.path), module.__name__):
-            super().exec_module(module)
-
-
-@cache
-def _install_import_hooks() -> None:
-    sys.meta_path.insert(0, _UserModuleLoader)
-    sys.addaudithook(_record_opened_file)
-
-
-def _import_user_module(loaded: Plugin[Any], module_name: str) -> ModuleType:
-    """Execute a plugin in a new package, whose name depends on its location and its sources."""
-    _install_import_hooks()
-    identity = compute_sha256(repr((loaded.location, loaded.source_hash)).encode())
-    package_name = _USER_PACKAGE_PREFIX + identity[:16]
-    for name in list(sys.modules):
-        if name.startswith(package_name):
-            del sys.modules[name]
-    spec = ModuleSpec(package_name, None, is_package=True)
-    spec.submodule_search_locations = [str(loaded.location.package_root)]
-    sys.modules[package_name] = module_from_spec(spec)
-    with loaded.supervise():
-        module = import_module(f"{package_name}.{module_name}")
-
-    # The import may have extended `sys.path` or read data, which compiled functions can embed.
-    loaded.sources = _read_plugin_sources(loaded.path)
-    package = [item for name, item in list(sys.modules.items()) if name.startswith(package_name)]
-    identity = repr((package_name, loaded.source_hash, loaded.data_hashes))
-    with _use_compile_cache(loaded.path, identity):
-        for value in itertools.chain.from_iterable(vars(item).values() for item in package):
-            is_own_function = is_jitted(value) and value.__module__.startswith(package_name)
-            if is_own_function and value.stats.cache_path:
-                _enable_compile_cache(value)
-    return module
-
-
-def _unload_changed_modules(old: Mapping[Path, bytes], new: Mapping[Path, bytes]) -> None:
-    """Remove a plugin's local dependencies from `sys.modules` if any of them was edited."""
-    if old == new:
-        return
-    file_names = {str(path) for path in old if not path.is_relative_to(PLUGIN_ROOT)}
-    for name, module in list(sys.modules.items()):
-        file_name = inspect.getattr_static(module, "__file__", None)
-        if file_name in file_names and not name.startswith((_USER_PACKAGE_PREFIX, "__main__")):
-            del sys.modules[name]
-
-
-_loaded_plugins: dict[tuple[str, PluginLocation], Plugin[Any]] = {}
-
-
-def _load_plugin[T](kind: PluginKind[T], name: str, location: PluginLocation) -> Plugin[T]:
-    """Import a plugin, unless it is already loaded and its sources and data are unchanged."""
-    sources = _read_plugin_sources(location.path)
-    if previous := _loaded_plugins.get((kind.name, location)):
-        has_same_data = not previous.find_changed_data_files(previous.data_hashes)
-        if previous.sources == sources and has_same_data:
-            return previous
-        _unload_changed_modules(previous.sources, sources)
-
-    loaded = Plugin(kind, name, location, sources)
-    with loaded.supervise():
-        marks = _parse_source(sources[location.path]).marks
-    marked_names = {attribute for marked_kind, attribute in marks if marked_kind == kind.name}
-    if len(marked_names) != 1:
-        raise HarnessError(
-            f"{location.path} must mark exactly one {kind.name}, and marks {len(marked_names)}"
-        )
-    relative_path = location.path.relative_to(location.package_root)
-    module_name = ".".join(relative_path.with_suffix("").parts)
-    if loaded.is_library:
-        module = import_module(f"harness.plugins.{module_name}")
-    else:
-        with _import_lock:
-            module = _import_user_module(loaded, module_name)
-    with loaded.supervise():
-        loaded.value = getattr(module, marked_names.pop())
-        kind.check_protocol(loaded.value)
-    _loaded_plugins[kind.name, location] = loaded
-    return loaded
-
-
-@cache
-def _may_have_mark(source: bytes) -> bool:
-    return _POSSIBLE_MARK.search(source) is not None
-
-
-def _has_mark(path: Path, kind: PluginKind[Any]) -> bool:
-    """Return whether the file marks a plugin of `kind`, or has a syntax error and appears to."""
-    try:
-        source = path.read_bytes()
-    except OSError:  # for example, a dangling symbolic link
-        return False
-    if not _may_have_mark(source):
-        return False
-    try:
-        return any(marked_kind == kind.name for marked_kind, _ in _parse_source(source).marks)
-    except SyntaxError:
-        return b"harness" in source and kind.name.encode() in source
-
-
-def _wrap_function[T](kind: PluginKind[T], name: str, function: T) -> Plugin[T]:
-    loaded = Plugin(kind, name, PluginLocation(Path(f"<function {name}>"), Path.cwd()), {})
-    loaded.value = function
-    with loaded.supervise():
-        kind.check_protocol(function)
-    return loaded
-
-
-class Registry:
-    """Finds plugins in `directories`, then in the working directory, then among the shipped ones.
-
-    Attributes:
-        overrides: by `Plugin.key`, locations that take precedence over the search.
-        functions: by `Plugin.key`, inline plugins, which take precedence too.
-        loaded: by `Plugin.key`, the plugins that this registry has loaded.
-        shadowing_files: by `Plugin.key`, each loaded user file that replaces a shipped plugin.
-    """
-
-    def __init__(
-        self,
-        directories: Iterable[str | Path] = (),
-        overrides: Mapping[str, PluginLocation] = frozendict(),
-        functions: Mapping[str, Any] = frozendict(),
-    ) -> None:
-        self.functions = functions
-        self.directories = [Path(directory).resolve() for directory in directories]
-        self.overrides = overrides
-        self.loaded: dict[str, Plugin[Any]] = {}
-        self.shadowing_files: dict[str, str] = {}
-        self.cache = OnceCache()
-        for directory in self.directories:
-            if not directory.is_dir():
-                raise HarnessError(f"plugins.folders: {directory} is not a directory")
-
-    def _list_search_directories(self, kind: PluginKind[Any]) -> list[Path]:
-        directories = [
-            *self.directories,
-            (Path.cwd() / kind.user_directory).resolve(),
-            ROOT / kind.user_directory,
-            ROOT / kind.directory,
-        ]
-        return list(dict.fromkeys(directories))
-
-    @cache_per_owner
-    def _find_candidates(self, kind: PluginKind[Any]) -> dict[str, list[Path]]:
-        """Return the files that define each plugin name, highest precedence first."""
-        candidates = defaultdict(list)
-        for directory in self._list_search_directories(kind):
-            for path in sorted(directory.glob("[!_.]*.py")):
-                is_shipped = _is_library_source(path) and directory == ROOT / kind.directory
-                if is_shipped or _has_mark(path, kind):
-                    suffix = "" if kind is FEATURE else f"_{kind.name}"
-                    candidates[path.stem.removesuffix(suffix)].append(path)
-        return dict(candidates)
-
-    def find_plugins(self, kind: PluginKind[Any]) -> dict[str, Path]:
-        """Return the file of each plugin of `kind` by name, without importing any."""
-        return {name: paths[0] for name, paths in self._find_candidates(kind).items()}
-
-    def _locate_plugin(self, kind: PluginKind[Any], name: str) -> PluginLocation:
-        candidates = self._find_candidates(kind)
-        if name not in candidates:
-            for directory in self._list_search_directories(kind):
-                path = directory / f"{name}.py"
-                if not path.is_relative_to(PLUGIN_ROOT) and path.is_file():
-                    mark = "feature" if kind is FEATURE else f'plugin("{kind.name}")'
-                    raise HarnessError(f"{path} marks no {kind.name}: add @harness.{mark}")
-            raise make_unknown_name_error(kind.name, name, candidates)
-
-        path, *shadowed_paths = candidates[name]
-        for shadowed_path in shadowed_paths:
-            if shadowed_path.parent == path.parent:
-                raise HarnessError(f"{path} and {shadowed_path} both define {kind.name} '{name}'")
-            if shadowed_path.parent != ROOT / kind.directory:
-                continue
-            if hash_module_sources(path) == hash_module_sources(shadowed_path):
-                path = shadowed_path  # an installed harness that is run in its own checkout
-            else:
-                self.shadowing_files[f"{kind.name} {name}"] = str(path)
-        return PluginLocation(path, PLUGIN_ROOT if _is_library_source(path) else path.parent)
-
-    def load[T](self, kind: PluginKind[T], name: str) -> Plugin[T]:
-        key = f"{kind.name} {name}"
-        if key not in self.loaded and key in self.functions:
-            self.loaded[key] = _wrap_function(kind, name, self.functions[key])
-        elif key not in self.loaded:
-            location = self.overrides.get(key) or self._locate_plugin(kind, name)
-            self.loaded[key] = _load_plugin(kind, name, location)
-        return self.loaded[key]
-
-    def list_names(self, kind: PluginKind[Any]) -> list[str]:
-        """Return the sorted names of the files and the inline functions of `kind`."""
-        split_keys = (key.split(" ", 1) for key in self.functions)
-        function_names = {name for kind_name, name in split_keys if kind_name == kind.name}
-        return sorted(function_names | self.find_plugins(kind).keys())
-
-    def require_plugin_files(self, purpose: str) -> None:
-        """Raise HarnessError if a loaded plugin is an inline function."""
-        for loaded in self.loaded.values():
-            if loaded.is_inline:
-                mark = "feature" if loaded.kind is FEATURE else f'plugin("{loaded.kind.name}")'
-                raise HarnessError(
-                    f"{purpose} needs the {loaded.key} in a file: put the function, with its "
-                    f"imports and @harness.{mark}, in {loaded.kind.user_directory}/{loaded.name}.py"
-                    f', and name it "{loaded.name}" in the config'
-                )
-
-    def get_data_hashes(self) -> dict[str, dict[str, str | None]]:
-        """Return `Plugin.data_hashes` by `Plugin.key`, for the plugins that have read a file."""
-        return {key: item.data_hashes for key, item in self.loaded.items() if item.data_hashes}
-
-    def find_changed_data_files(
-        self, data_hashes: Mapping[str, Mapping[str, str | None]]
-    ) -> list[Path]:
-        """Return the files that differ from an earlier result of `get_data_hashes`."""
-        return [
-            path
-            for key, loaded in self.loaded.items()
-            for path in loaded.find_changed_data_files(data_hashes.get(key, {}))
-        ]
-
-
-# ---- Config --------------------------------------------------------------------------------------
-
-MAX_DEPTH = 64
-MAX_TOKENS = 2_000_000_000  # positions are int32
-MAX_GRID_CELLS = 1_000
-DEFAULTS_FILE = PLUGIN_ROOT / "defaults.toml"
-
-type ConfigSource = str | Path | Config  # a TOML file, or its content as a dict
-
-
-class PathOrName(str):
-    """The kind of a setting that is a path if such a file exists, and otherwise a name."""
-
-
-class InlineValue(str):
-    """A function or a text in a config. It is stored as its label, so `value` is then lost."""
-
-    value: Any
-
-    @classmethod
-    def wrap(cls, label: str, value: Any) -> Self:
-        wrapped = cls(label)
-        wrapped.value = value
-        return wrapped
-
-    def __deepcopy__(self, _memo: object) -> Self:
-        return self
-
-
-class Setting(NamedTuple):
-    """The type and constraints of one config key.
-
-    Attributes:
-        kind: the value's type. `Path` accepts a string, and `float` also accepts an int.
-        default: the value if the key is absent; with None, the key stays absent.
-        choices: the valid strings, if restricted.
-        low, high: the inclusive range of a number.
-        many: whether the value is a list. A single value is then read as a list of one.
-    """
-
-    kind: type
-    default: Any = None
-    choices: tuple[str, ...] = ()
-    low: float = -math.inf
-    high: float = math.inf
-    many: bool = False
-
-    def check(self, key: str, value: Any) -> Any:
-        """Return `value`, as a list if `many`. Raise HarnessError, naming `key`, if invalid."""
-        if self.many:
-            item_setting = self._replace(many=False)
-            items = value if type(value) is list else [value]
-            return [item_setting.check(key, item) for item in items]
-        value_type: Any = str if self.kind in (Path, PathOrName) else self.kind
-        actual_type = str if isinstance(value, InlineValue) else type(value)
-        if actual_type is not value_type and (actual_type, value_type) != (int, float):
-            raise HarnessError(f"{key} must be of type {value_type.__name__}, not {value!r}")
-        if self.choices and value not in self.choices:
-            raise make_unknown_name_error(key, value, self.choices)
-        if self.kind in (int, float) and not self.low <= value <= self.high:
-            raise HarnessError(f"{key} must be from {self.low:,} to {self.high:,}, not {value:,}")
-        return value
-
-
-type Schema = Mapping[str, Mapping[str, Setting]]  # by table, then by key
-
-CORPUS_PARTS = ("train", "valid", "heldout")
-PLUGIN_SETTINGS = {
-    "folders": Setting(Path, [], many=True),
-    "inline": Setting(str, many=True),  # filled in by `read_config`
-}
-
-# `[features.NAME]` has the parameters of a plugin that `model.features` enables; likewise views.
-# Until a config is resolved, "features.NAME" is the name of one table.
-KIND_NAME_BY_TABLE = {"features": "feature", "views": "view"}
-RUN_SETTINGS: Schema = {
-    "corpus": {
-        "path": Setting(Path, many=True),
-        "train": Setting(Path, many=True),
-        "valid": Setting(Path, many=True),
-        "heldout": Setting(Path, many=True),
-        "text": Setting(str, many=True),
-        "builtin": Setting(str, choices=("python-docs",)),
-        "format": Setting(str),
-        "field": Setting(str),
-        "encoding": Setting(str, "utf-8"),
-        "unit": Setting(str, "char"),
-        "tokenizer": Setting(PathOrName),
-        "dtype": Setting(str, choices=("uint8", "uint16", "uint32", "int16", "int32", "int64")),
-        "keep_blank_lines": Setting(bool),
-        "vocabulary": Setting(str, "open", ("open", "closed")),
-        "min_count": Setting(int, low=1),
-        "word_list": Setting(Path),
-    },
-    "split": {
-        "ranges": Setting(list),
-        "tail": Setting(float, low=0, high=1),
-        "ratio": Setting(float, low=0, high=1),
-        "chunks": Setting(int, low=1, high=100_000),
-        "seed": Setting(int, low=0),
-    },
-    "model": {
-        "depth": Setting(int, 8, low=0, high=MAX_DEPTH),
-        "features": Setting(str, [], many=True),
-        "gate": Setting(str, "linear"),
-        "baselines": Setting(str, [], many=True),
-    },
-    "fit": {
-        "recipe": Setting(str, "crossfit"),
-        "max_positions": Setting(int, low=1),
-        "folds": Setting(int, low=3, high=1_000),
-        "block": Setting(int, 4_000, low=1, high=MAX_TOKENS),
-        "min_blocks": Setting(int, low=1),
-        "seed": Setting(int, 0, low=0),
-    },
-    "output": {
-        "save": Setting(str, [], many=True),
-        "heldout": Setting(bool, True),
-    },
-    "plugins": PLUGIN_SETTINGS,
-}
-
-
-def read_config(
-    source: ConfigSource, overrides: Iterable[str] = (), schema: Schema = RUN_SETTINGS
-) -> Config:
-    """Return the config with absolute paths and the `KEY=VALUE` overrides, not yet validated."""
-    if isinstance(source, dict):
-        config = _normalize_tables(copy.deepcopy(source), Path.cwd(), schema)
-    else:
-        path = Path(source)
-        config = _normalize_tables(_read_toml(path), path.absolute().parent, schema)
-
-    overridden_keys = []
-    for override in overrides:
-        table, name, value = _parse_override(override)
-        change = _normalize_tables({table: {name: value} if name else value}, Path.cwd(), schema)
-        if name:
-            config[table] = config.get(table, {}) | change[table]
-        else:
-            config = {key: item for key, item in config.items() if not _is_within(key, table)}
-            config |= change
-        _remove_grid_axes(config.get("grid", {}), change, "" if name else table)
-        if name and table != "grid":
-            overridden_keys.append((table, name))
-    for table, name in overridden_keys:
-        _override_table_axis(config, table, name)
-    return _label_inline_values(config)
-
-
-def _split_key(key: str) -> tuple[str, str]:
-    """Split `table.name`. The name is empty if `key` is a whole table."""
-    table, _, name = key.partition(".")
-    if table in KIND_NAME_BY_TABLE and name:
-        plugin_name, _, name = name.partition(".")
-        table += f".{plugin_name}"
-    return table, name
-
-
-def _is_within(key: str, prefix: str) -> bool:
-    return key == prefix or key.startswith(f"{prefix}.")
-
-
-_TEXT_LABEL = re.compile(r"<text [0-9a-f]{16}>")
-
-
-def _label_inline_values(config: Config) -> Config:
-    """Replace each function with a name, and each `corpus.text` with a label, also in the grid."""
-    functions = {str(label): label.value for label in _list_inline_functions(config)}
-
-    def name_function(function: Any, kind_name: str) -> str:
-        base_name = re.sub(r"\W", "", getattr(function, "__name__", "function"))
-        names = itertools.chain([base_name], (f"{base_name}_{n}" for n in itertools.count(2)))
-        return next(
-            name
-            for name in names
-            if functions.setdefault(f"{kind_name} {name}", function) is function
-        )
-
-    def convert(value: Any, key: str) -> Any:
-        if isinstance(value, dict):
-            return {name: convert(item, f"{key}.{name}") for name, item in value.items()}
-        if isinstance(value, list):
-            return [convert(item, key) for item in value]
-        parent_key, _, name = key.rpartition(".")
-        if parent_key.endswith(".model") and name in KIND_NAME_BY_TABLE and callable(value):
-            return name_function(value, KIND_NAME_BY_TABLE[name])
-        if key.endswith(".corpus.text") and type(value) is str and not _TEXT_LABEL.fullmatch(value):
-            checksum = compute_sha256(value.encode(errors="surrogatepass"))
-            return InlineValue.wrap(f"<text {checksum[:16]}>", value)
-        return value
-
-    config = convert(config, "")
-    if functions:
-        labels = [InlineValue.wrap(key, function) for key, function in functions.items()]
-        config["plugins"] = config.get("plugins", {}) | {"inline": labels}
-    return config
-
-
-def _list_inline_functions(config: Config) -> list[InlineValue]:
-    labels = PLUGIN_SETTINGS["inline"].check(
-        "plugins.inline", config.get("plugins", {}).get("inline", [])
-    )
-    return [label for label in labels if isinstance(label, InlineValue)]
-
-
-def _read_toml(path: Path) -> Config:
-    text = decode_text(path.read_bytes(), path, "utf-8", "save it as UTF-8")
-    try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        line = text.split("\n")[error.lineno - 1]
-        raise HarnessError(f"{path}: {error}: {line[:80]!r}") from error  # repr shows invisibles
-
-
-def _parse_override(override: str) -> tuple[str, str, Any]:
-    """Split `table.name=value`. The name is empty if the override sets a whole table."""
-    key, separator, text = (part.strip() for part in override.partition("="))
-    if not separator:
-        raise HarnessError(f"--set {override}: expected KEY=VALUE")
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError as error:
-        if text.startswith(("[", "{", '"')):
-            raise HarnessError(f"--set {override}: the value is not TOML: {error}") from error
-        value = text
-    table, name = _split_key(key.replace('"', ""))
-    return table, name, value
-
-
-def _remove_grid_axes(grid: Config, change: Config, replaced_table: str) -> None:
-    """Delete the axes of the keys that `change` sets, and the axis of all of `replaced_table`."""
-    grid.pop(replaced_table, None)
-    for table, entries in change.items():
-        for name in entries:
-            grid.pop(f"{table}.{name}", None)
-
-
-def _override_table_axis(config: Config, table: str, name: str) -> None:
-    """Copy `config[table][name]` into each table of a whole-table axis, and drop duplicates."""
-    axis = config.get("grid", {}).get(table)
-    if not isinstance(axis, list) or name not in config[table]:
-        return
-    distinct_tables = []
-    for entries in axis:
-        overridden = entries | {name: config[table][name]}
-        if overridden not in distinct_tables:
-            distinct_tables.append(overridden)
-    config["grid"][table] = distinct_tables
-
-
-def _make_absolute(value: Any, directory: Path, kind: type) -> Any:
-    if isinstance(value, list):
-        return [_make_absolute(item, directory, kind) for item in value]
-    if isinstance(value, str | Path) and Path(value) != STANDARD_STREAM:
-        path = os.path.normpath(directory / os.path.expanduser(value))
-        is_path = kind is Path or path.endswith(".json") or os.path.exists(path)
-        return path if is_path else str(value)
-    return value
-
-
-def _flatten_parameter_tables(config: Config) -> Config:
-    """Replace `config["features"][NAME]` with `config["features.NAME"]`, in place."""
-    for table in KIND_NAME_BY_TABLE:
-        if isinstance(config.get(table), dict):
-            for name, entries in config.pop(table).items():
-                if not isinstance(entries, dict):
-                    raise HarnessError(
-                        f"{table}.{name} must be a table of that plugin's parameters"
-                    )
-                config[f"{table}.{name}"] = entries | config.get(f"{table}.{name}", {})
-    return config
-
-
-def _normalize_tables(config: Config, directory: Path, schema: Schema) -> Config:
-    """Resolve the paths in `config` against `directory` and flatten its grid keys, in place."""
-    _flatten_parameter_tables(config)
-    for table, entries in config.items():
-        if not isinstance(entries, dict):
-            raise HarnessError(f"'{table}' must be a table, or a key in one such as model.depth")
-        if table == "grid":
-            _normalize_grid(entries, directory, schema)
-            continue
-        for name, setting in schema.get(table, {}).items():
-            if setting.kind in (Path, PathOrName) and name in entries:
-                entries[name] = _make_absolute(entries[name], directory, setting.kind)
-    return config
-
-
-def _normalize_grid(grid: Config, directory: Path, schema: Schema) -> None:
-    # TOML nests a dotted key that has no quotes.
-    while nested_keys := [key for key, value in grid.items() if isinstance(value, dict)]:
-        for key in nested_keys:
-            grid.update({f"{key}.{name}": axis for name, axis in grid.pop(key).items()})
-    for key, axis in grid.items():
-        table, name = _split_key(key)
-        if name:
-            grid[key] = _normalize_tables({table: {name: axis}}, directory, schema)[table][name]
-        elif isinstance(axis, list):
-            for entries in axis:
-                _normalize_tables({table: entries}, directory, schema)
-
-
-def validate_config(config: Config, schema: Schema) -> Config:
-    """Check every table and key of `config` against `schema`, and return it with the defaults."""
-    for table, entries in config.items():
-        if table not in schema:
-            raise make_unknown_name_error("table", table, schema)
-        for key in entries:
-            if key not in schema[table]:
-                likely_tables = [other for other in schema if key in schema[other]] or [table]
-                valid_keys = [f"{item}.{name}" for item in likely_tables for name in schema[item]]
-                raise make_unknown_name_error("key", f"{table}.{key}", valid_keys)
-
-    validated: Config = {table: {} for table in schema}
-    for table, settings in schema.items():
-        for key, setting in settings.items():
-            value = config.get(table, {}).get(key, setting.default)
-            if value is not None:
-                validated[table][key] = setting.check(f"{table}.{key}", value)
-    return validated
-
-
-def make_registry(config: Config) -> Registry:
-    """Return a registry for the `[plugins]` table of `config`."""
-    tables = validate_config({"plugins": config.get("plugins", {})}, {"plugins": PLUGIN_SETTINGS})
-    functions = {str(label): label.value for label in _list_inline_functions(config)}
-    return Registry(tables["plugins"]["folders"], functions=functions)
-
-
-@cache
-def _read_plugin_defaults(section: str) -> Config:
-    """Return a section of DEFAULTS_FILE, which names plugins. The engine runs without it."""
-    return _read_toml(DEFAULTS_FILE)[section] if DEFAULTS_FILE.exists() else {}
-
-
-def _build_run_schema() -> dict[str, Mapping[str, Setting]]:
-    """Extend RUN_SETTINGS with the keys and choices that plugins add to its tables."""
-    registry = Registry()
-    corpus_settings = dict(RUN_SETTINGS["corpus"])
-    for prefix in ("", *(f"{part}_" for part in CORPUS_PARTS)):
-        for name in ("sha256", *registry.find_plugins(SOURCE)):
-            corpus_settings[prefix + name] = Setting(str)
-    unit_names = (*_BUILTIN_UNITS, *registry.find_plugins(UNIT))
-    corpus_settings["unit"] = corpus_settings["unit"]._replace(choices=unit_names)
-
-    model_settings = dict(RUN_SETTINGS["model"])
-    for key, default in _read_plugin_defaults("config").get("model", {}).items():
-        is_list = isinstance(default, list)
-        model_settings.setdefault(key, Setting(str if is_list else type(default), many=is_list))
-    return {**RUN_SETTINGS, "corpus": corpus_settings, "model": model_settings}
-
-
-def _derive_setting(annotation: Any) -> Setting | None:
-    """Return the setting that accepts values of this type, or None if TOML cannot express it."""
-    origin = get_origin(annotation)
-    arguments = tuple(item for item in get_args(annotation) if item is not NoneType)
-    if annotation in (bool, int, float, str):
-        return Setting(annotation)
-    if origin is Literal and all(isinstance(item, str) for item in arguments):
-        return Setting(str, choices=arguments)
-    if origin is Union and set(arguments) == {int, float}:
-        return Setting(float)
-    if origin in (Union, list, Sequence) and len(arguments) == 1:
-        inner = _derive_setting(arguments[0])
-        return inner and inner._replace(many=inner.many or origin is not Union)
-    return None
-
-
-def _derive_parameter_settings(loaded: Plugin[Any]) -> dict[str, Setting]:
-    """Return a setting for each keyword-only parameter, by its annotation or else its default."""
-    signature = inspect.signature(loaded.value, annotation_format=Format.FORWARDREF)
-    settings = {}
-    for parameter in _list_keyword_parameters(signature):
-        annotation = parameter.annotation
-        if annotation is parameter.empty:
-            annotation = type(parameter.default)
-        elif isinstance(annotation, str):
-            namespace = getattr(loaded.value, "__globals__", {})
-            annotation = ForwardRef(annotation).evaluate(
-                globals=namespace, format=Format.FORWARDREF
-            )
-        if setting := _derive_setting(annotation):
-            with suppress(HarnessError):  # there is no default, or TOML cannot express it
-                setting = setting._replace(default=setting.check("", parameter.default))
-            settings[parameter.name] = setting
-    return settings
-
-
-def _build_parameter_schema(config: Config, model_table: Config, registry: Registry) -> Schema:
-    """Return the tables of the features and views that are enabled or configured."""
-    kinds: dict[str, PluginKind[Any]] = {"features": FEATURE, "views": VIEW}
-    schema = {}
-    for table, kind in kinds.items():
-        names = [name.partition(".")[0] for name in model_table.get(table, [])]
-        names += [key.partition(".")[2] for key in config if key.startswith(f"{table}.")]
-        for name in names:
-            schema[f"{table}.{name}"] = _derive_parameter_settings(registry.load(kind, name))
-    return schema
-
-
-def _nest_parameter_tables(config: Config) -> Config:
-    nested: Config = {}
-    for key, entries in config.items():
-        table, _, plugin_name = key.partition(".")
-        if not plugin_name:
-            nested[table] = entries
-        elif entries:
-            nested.setdefault(table, {})[plugin_name] = entries
-    return nested
-
-
-def list_unused_parameter_tables(config: Config) -> list[tuple[str, str]]:
-    """Return (table, plugin name) for each plugin that has parameters but is not enabled."""
-    return [
-        (table, name)
-        for table in KIND_NAME_BY_TABLE
-        for name in config.get(table, {})
-        if not any(_is_within(enabled, name) for enabled in config["model"].get(table, []))
-    ]
-
-
-def resolve_config(config: Config) -> Config:
-    """Validate the config of one cell, and fill in its defaults.
-
-    A model plugin's own settings are in the table that has its name.
-    """
-    registry = make_registry(config)
-    schema = _build_run_schema()
-    config = _flatten_parameter_tables(dict(config))
-    for table, defaults in _read_plugin_defaults("config").items():
-        config = config | {table: defaults | config.get(table, {})}
-    for key, unit_name in _read_plugin_defaults("unit_by_key").items():
-        if key in config.get("corpus", {}):
-            config = config | {"corpus": config["corpus"] | {"unit": unit_name}}
-
-    model_table = validate_config({"model": config.get("model", {})}, schema)["model"]
-    gate_name = model_table["gate"]
-    model_names = registry.find_plugins(MODEL).keys()
-    Setting(str, choices=("linear", "none", *model_names)).check("model.gate", gate_name)
-    used_names = [*model_table["baselines"], *(model_names & {gate_name, *config})]
-    model_types = {name: registry.load(MODEL, name).value for name in used_names}
-    schema |= {name: model.settings for name, model in model_types.items() if model.settings}
-    table_names = {*schema, *model_names, *KIND_NAME_BY_TABLE, "grid"}
-    schema |= _build_parameter_schema(config, model_table, registry)
-    if unknown_tables := config.keys() - schema.keys():
-        raise make_unknown_name_error("table", min(unknown_tables), table_names)
-
-    resolved = validate_config(config, dict(sorted(schema.items())))
-    recipe_names = ("crossfit", *registry.find_plugins(RECIPE))
-    Setting(str, choices=recipe_names).check("fit.recipe", resolved["fit"]["recipe"])
-    gate_type = model_types.get(gate_name, LinearGate)
-    resolved["fit"].setdefault("max_positions", gate_type.max_positions)
-    return _nest_parameter_tables(resolved)
-
-
-class GridCell(NamedTuple):
-    """One combination of a grid: its value on each axis, and its resolved config."""
-
-    varied: dict[str, Any]
-    config: Config
-
-
-def expand_grid(config: Config, resolve: Callable[[Config], Config]) -> list[GridCell]:
-    """Remove `[grid]` from `config`, and return one resolved cell for each combination."""
-    grid = config.pop("grid", {})
-    for key, axis in grid.items():
-        if not isinstance(axis, list) or not axis:
-            raise HarnessError(f'grid."{key}" must be a list of values to try')
-    cell_count = math.prod(len(axis) for axis in grid.values())
-    if cell_count > MAX_GRID_CELLS:
-        raise HarnessError(
-            f"[grid] has {cell_count:,} cells, and the limit is {MAX_GRID_CELLS:,}: split the grid"
-        )
-
-    cells = []
-    for values in itertools.product(*grid.values()):
-        varied = dict(zip(grid, values, strict=True))
-        whole_tables = {key: value for key, value in varied.items() if not _split_key(key)[1]}
-        cell_config = config | whole_tables
-        for key, value in varied.items():
-            table, name = _split_key(key)
-            if name:
-                cell_config[table] = cell_config.get(table, {}) | {name: value}
-        cells.append(GridCell(varied, resolve(cell_config)))
-    return cells
-
-
-def load_cells(source: ConfigSource, overrides: Iterable[str] = ()) -> list[GridCell]:
-    """Return one cell for each combination of the config's `[grid]`."""
-    cells = expand_grid(read_config(source, overrides), resolve_config)
-    unused_tables = [set(list_unused_parameter_tables(cell.config)) for cell in cells]
-    for table, name in sorted(set.intersection(*unused_tables)):
-        log.warning("[%s.%s] has no effect: model.%s does not have it", table, name, table)
-    return cells
-
-
-# ---- Input files ---------------------------------------------------------------------------------
-
-PEAK_BYTES_PER_TOKEN = 12  # measured over a whole run on a large corpus
-
-# The generated files that are recognised by name: anywhere, and in a run directory.
-_GENERATED_PATH = re.compile(
-    r"/__pycache__/|/cells/[0-9a-f]{16}/|/history/(\d{19}\.json|\w+-[0-9a-f]{16}\.jsonl)$"
-)
-_RUN_FILE_NAME = re.compile(r"results\.json|programs\.(py|jsonl)|report\.html|report-\w+\.csv")
-
-
-TEXT_FORMAT = "text"  # the built-in format: a whole file is one document
-DEFAULT_FIELD = "text"
-_READ_BUFFER_BYTES = 2**20
-_INSPECTED_BYTES = 8_192
-_MAX_CONTROL_BYTE_SHARE = 0.005
-
-_CONTAINER_SUFFIXES = re.compile(r"\.(zip|tar|tgz|7z|rar|pdf|docx?|xlsx?|epub|arrow|npz|lz4)")
-_CONTAINER_SIGNATURES = re.compile(
-    rb"PK\x03\x04|%PDF-\d|7z\xbc\xaf|Rar!\x1a|.{257}ustar[\x00 ]|PAR1\x15|ARROW1\x00"
-    rb"|\x1f\x8b\x08|BZh\d1AY&SY|\xfd7zXZ\x00|\x28\xb5\x2f\xfd",
-    re.DOTALL,
-)
-_CONTROL_BYTES = re.compile(rb"[\x01-\x08\x0e-\x19\x1c-\x1f]|\x00{8}")  # not in UTF-16 or -32 ASCII
-
-
-class Source(Protocol):
-    """Provides the file `path`, given the value of the `[corpus]` key with the plugin's name."""
-
-    def __call__(self, path: Path, value: str, sha256: str, /) -> Path: ...
-
-
-class Decompressor(Protocol):
-    """Opens a compressed stream. The plugin's name is the file suffix, without the dot."""
-
-    def __call__(self, compressed: IO[bytes], /) -> io.BufferedIOBase: ...
-
-
-class RecordFile(NamedTuple):
-    """An open file of records. `name` is for error messages."""
-
-    stream: IO[bytes]
-    name: str
-    text_field: str
-    encoding: str
-
-
-class RecordFormat(Protocol):
-    """Yields each record's line or row number and text. The plugin's name is the file suffix."""
-
-    def __call__(self, file: RecordFile, /) -> Iterator[tuple[int, str]]: ...
-
-
-SOURCE = PluginKind[Source]("source", "plugins/corpora/sources", Source)
-DECOMPRESSOR = PluginKind[Decompressor](
-    "decompressor", "plugins/corpora/decompressors", Decompressor
-)
-FORMAT = PluginKind[RecordFormat]("format", "plugins/corpora/formats", RecordFormat)
-
-
-def get_natural_sort_key(path: str | Path) -> list[str | int]:
-    """Compare runs of digits as numbers, so that `part2` precedes `part10`."""
-    parts = re.split(r"([0-9]+)", str(path))
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
-
-
-def _expand_pattern(pattern: Path) -> list[Path]:
-    """Return the files that match `pattern`. Its longest existing prefix is taken literally."""
-    base_directory = next(path for path in (pattern, *pattern.parents) if path.is_dir())
-    remainder = "**" if base_directory == pattern else str(pattern.relative_to(base_directory))
-    names = glob.glob(remainder, root_dir=base_directory, recursive=True)
-    paths = (base_directory / name for name in sorted(sorted(names), key=get_natural_sort_key))
-    return [path for path in paths if path.is_file()]
-
-
-def _is_generated_file(path: Path, input_kind: str | None) -> bool:
-    target = path.resolve()
-    if _GENERATED_PATH.search(target.as_posix()):
-        return True
-    if _RUN_FILE_NAME.fullmatch(target.name) and list_history_files(target.parent):
-        return True
-    return get_output_kind(target) not in (None, input_kind)
-
-
-def find_files(
-    patterns: Iterable[str | Path], key: str, input_kind: str | None = None
-) -> list[Path]:
-    """Expand files, streams, directories and globs. `key` names the setting in error messages.
-
-    Directories and globs skip this tool's own outputs, except those of kind `input_kind`.
-    """
-    files = []
-    for pattern in map(Path, patterns):
-        if pattern.is_file() or is_stream(pattern):
-            files.append(pattern)
-            continue
-        matches = _expand_pattern(pattern)
-        input_files = [path for path in matches if not _is_generated_file(path, input_kind)]
-        if not input_files:
-            reason = ", except for outputs of this tool" if matches else ""
-            raise HarnessError(f"{key}: no file found at {pattern}{reason}")
-        files += input_files
-    return list(dict.fromkeys(files))
-
-
-def decode_text(data: bytes, name: object, encoding: str, remedy: str) -> str:
-    """Decode `data` with universal newlines and without a byte order mark."""
-    try:
-        text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
-    except (UnicodeError, LookupError) as error:
-        raise HarnessError(f"{name} is not {encoding} text ({error}): {remedy}") from error
-    return text.removeprefix("\ufeff")
-
-
-def _require_corpus_size(byte_count: int, name: object, memory_limit: float) -> None:
-    limit = min(MAX_TOKENS, memory_limit // PEAK_BYTES_PER_TOKEN)
-    if byte_count > limit:
-        raise HarnessError(
-            f"{name} brings the corpus to {byte_count:,} bytes or more, and the limit is "
-            f"{limit:,.0f}, at {PEAK_BYTES_PER_TOKEN} bytes of memory each: use a part of it"
-        )
-
-
-class _BoundedStream(io.RawIOBase):
-    """Reads a stream of unknown length, and passes the bytes read so far to `check_size`."""
-
-    def __init__(self, stream: Any, name: str, check_size: Callable[[int], None]) -> None:
-        self._stream = stream
-        self._name = name
-        self._check_size = check_size
-        self._byte_count = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            byte_count: int = self._stream.readinto(buffer)
-        except Exception as error:  # each compression library has its own exception types
-            raise HarnessError(f"{self._name} is truncated or corrupt: {error}") from error
-        self._byte_count += byte_count
-        self._check_size(self._byte_count)
-        return byte_count
-
-    def readall(self) -> bytes:
-        output = io.BytesIO()
-        shutil.copyfileobj(self, output, _READ_BUFFER_BYTES)
-        return output.getvalue()
-
-
-class DocumentId(NamedTuple):
-    file_name: str
-    number: int | None = None  # of the line or row, if the file has several documents
-
-    def __str__(self) -> str:
-        return self.file_name if self.number is None else f"{self.file_name}:{self.number}"
-
-
-type Documents = dict[DocumentId, Document]
-
-
-class DocumentReader:
-    """Reads files as documents of `unit`, by the `format`, `field` and `encoding` in `options`.
-
-    Attributes:
-        checksums: the SHA-256 of each file that has been read, by path.
-    """
-
-    def __init__(self, unit: Unit, options: Config, registry: Registry | None = None) -> None:
-        self.unit = unit
-        self.registry = registry or Registry()
-        self.checksums: dict[str, str] = {}
-        self.text_field = options.get("field") or DEFAULT_FIELD
-        self.encoding = options.get("encoding") or "utf-8"
-        self._format_name = options.get("format")
-        self._memory_limit = get_memory_limit()
-        self._retained_size = 0  # of the documents returned so far
-        if self._format_name:
-            format_names = (TEXT_FORMAT, *self.registry.find_plugins(FORMAT))
-            Setting(str, choices=format_names).check("format", self._format_name)
-
-    def check_size(self, path: Path, byte_count: int) -> None:
-        _require_corpus_size(self._retained_size + byte_count, path, self._memory_limit)
-
-    def _split_suffixes(self, path: Path) -> tuple[str | None, str]:
-        """Return the name of the decompressor for `path`, if any, and the suffix before it."""
-        last_suffix = path.suffix.lower()
-        if last_suffix[1:] in self.registry.find_plugins(DECOMPRESSOR):
-            return last_suffix[1:], Path(path.stem).suffix.lower()
-        return None, last_suffix
-
-    def select_format(self, path: Path) -> str:
-        _, suffix = self._split_suffixes(path)
-        name = _read_plugin_defaults("format_by_suffix").get(suffix[1:], suffix[1:])
-        is_plugin = name in self.registry.find_plugins(FORMAT)
-        return self._format_name or (name if is_plugin else TEXT_FORMAT)
-
-    def require_total_size(self, paths: Iterable[Path]) -> None:
-        """Refuse too large a corpus before it is read. Records are checked as they are read."""
-        byte_count = 0
-        for path in paths:
-            if not is_stream(path) and self.select_format(path) == TEXT_FORMAT:
-                byte_count += path.stat().st_size
-                self.check_size(path, byte_count)
-
-    def bound_stream(self, stream: Any, path: Path) -> IO[bytes]:
-        """Wrap `stream`, so that a read fails if it is corrupt or exceeds the size limit."""
-        bounded = _BoundedStream(stream, str(path), partial(self.check_size, path))
-        return io.BufferedReader(bounded, _READ_BUFFER_BYTES)
-
-    def open_file(self, path: Path) -> IO[bytes]:
-        """Return a seekable stream of the stored bytes, and record their checksum."""
-        stream: IO[bytes]
-        if is_stream(path):
-            with (
-                nullcontext(sys.stdin.buffer)
-                if path == STANDARD_STREAM
-                else path.open("rb") as pipe
-            ):
-                stream = io.BytesIO(self.bound_stream(pipe, path).read())
-        else:
-            stream = path.open("rb")
-        self.checksums[str(path)] = hashlib.file_digest(cast(Any, stream), "sha256").hexdigest()
-        stream.seek(0)
-        return stream
-
-    @contextmanager
-    def open_content(self, path: Path) -> Iterator[RecordFile]:
-        """Open `path`, and decompress it if its suffix says so."""
-        decompressor_name, _ = self._split_suffixes(path)
-        with self.open_file(path) as file:
-            stream = file
-            if decompressor_name:
-                decompressor = self.registry.load(DECOMPRESSOR, decompressor_name).value
-                stream = self.bound_stream(decompressor(file), path)
-            yield RecordFile(stream, str(path), self.text_field, self.encoding)
-
-    def read_records(self, file: RecordFile, path: Path) -> Generator[tuple[int, Document]]:
-        """Yield each record's number and document."""
-        loaded = self.registry.load(FORMAT, self.select_format(path))
-        with loaded.supervise():
-            for number, text in loaded.value(file):
-                yield number, self.unit.convert_record(text)
-
-    def require_plain_file(self, path: Path, first_bytes: bytes = b"") -> None:
-        """Raise HarnessError if the suffix or `first_bytes` are those of a container format."""
-        _, suffix = self._split_suffixes(path)
-        is_container = _CONTAINER_SUFFIXES.fullmatch(suffix) or _CONTAINER_SIGNATURES.match(
-            first_bytes
-        )
-        if is_container and not self._format_name and self.unit.reads_text_files:
-            raise HarnessError(
-                f"{path} is an archive, a PDF or another binary file, not a corpus: "
-                "extract its text, or give a compressed file its usual suffix"
-            )
-
-    def _collect_records(self, file: RecordFile, path: Path) -> Documents:
-        documents = {}
-        text_length = 0
-        with closing(self.read_records(file, path)) as records:
-            for number, document in records:
-                text_length += len(document)
-                self.check_size(path, text_length)
-                documents[DocumentId(file.name, number)] = document
-        return documents
-
-    def _read_whole_file(self, file: RecordFile, path: Path) -> Documents:
-        self.require_plain_file(path)
-        data = file.stream.read()
-        self.require_plain_file(path, data)
-        documents = self.unit.parse_file(data, file.name, self.encoding)
-        if len(documents) == 1:
-            return {DocumentId(file.name): documents[0]}
-        return {DocumentId(file.name, row): item for row, item in enumerate(documents, 1)}
-
-    def read_documents(self, path: Path, is_retained: bool = True) -> Documents:
-        """Read one file. If `is_retained`, it counts towards the size limit of later files."""
-        with self.open_content(path) as file:
-            if self.select_format(path) == TEXT_FORMAT:
-                documents = self._read_whole_file(file, path)
-            else:
-                documents = self._collect_records(file, path)
-        if is_retained:
-            self._retained_size += sum(map(len, documents.values()))
-        return documents
-
-
 # ---- Tokens --------------------------------------------------------------------------------------
 
 BOUNDARY = -1  # separates documents in a token stream; no context crosses it
 SENTENCE_START_CODE = -2  # in `CodedDocuments`; the vocabulary replaces it with a token id
 MAX_TOKEN_ID = 2**24 - 1
-MAX_VOCABULARY_SIZE = 2_000_000
+MAX_TOKENS = 2_000_000_000  # positions are int32
+MAX_DEPTH = 64
 
 type Document = str | Array  # text, or an array of bytes or ids
 
@@ -2168,37 +456,11 @@ class ByteUnit(Unit):
         return bytes([symbol]).decode("ascii", "backslashreplace")
 
 
-@contextmanager
-def explain_decoding_errors(name: str, encoding: str, first_bytes: bytes) -> Iterator[None]:
-    """Convert a failure to decode the file `name` to a HarnessError that gives the likely cause."""
-    try:
-        yield
-    except (UnicodeError, LookupError) as error:
-        sample = first_bytes[:_INSPECTED_BYTES]
-        is_utf16 = sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        control_byte_count = len(_CONTROL_BYTES.findall(sample))
-        if not is_utf16 and control_byte_count > _MAX_CONTROL_BYTE_SHARE * len(sample):
-            raise HarnessError(f"{name} is a binary file, not text") from None
-        raise HarnessError(
-            f"{name} is not {encoding} text ({error}): "
-            'set the `encoding` key or option, for example to "latin-1" or "utf-16"'
-        ) from error
-
-
-def reject_nul_characters(text: str) -> str:
-    """Return `text`. A NUL means that UTF-16 or binary data happened to decode."""
-    if "\0" in text:
-        raise UnicodeError("it has NUL characters")
-    return text
-
-
 class CharacterUnit(Unit):
     """Each code point is a token, after newline translation and NFC normalisation."""
 
     def parse_file(self, data: bytes, name: str, encoding: str) -> list[Document]:
-        with explain_decoding_errors(name, encoding, data):
-            text = reject_nul_characters(io.TextIOWrapper(io.BytesIO(data), encoding).read())
-        return [self.convert_record(text.removeprefix("\ufeff"))]
+        return [self.convert_record(decode_text(data, name, encoding))]
 
     def convert_record(self, text: str) -> Document:
         if "\r" in text:
@@ -2211,28 +473,6 @@ class CharacterUnit(Unit):
     def encode_documents(self, documents: Sequence[Any]) -> CodedDocuments:
         coded = super().encode_documents([get_code_points(text) for text in documents])
         return coded._replace(symbols=[chr(code) for code in coded.symbols])
-
-
-UNIT = PluginKind[type[Unit]]("unit", "plugins/corpora/units", Unit)
-_BUILTIN_UNITS = {"char": CharacterUnit, "byte": ByteUnit}
-_VOCABULARY_KEYS = ("word_list", "min_count")
-_UNIT_SPECIFIC_KEYS = ("tokenizer", "dtype", *_VOCABULARY_KEYS)
-
-
-def _load_unit_type(name: str, registry: Registry) -> type[Unit]:
-    return _BUILTIN_UNITS.get(name) or registry.load(UNIT, name).value
-
-
-def _configure_unit(corpus_config: Config, registry: Registry) -> Unit:
-    unit_type = _load_unit_type(corpus_config["unit"], registry)
-    is_closed = corpus_config["vocabulary"] == "closed"
-    for key in _UNIT_SPECIFIC_KEYS:
-        if key in corpus_config and key not in unit_type.optional_keys:
-            unit_name = corpus_config["unit"]
-            raise InvalidCombinationError(f'corpus.{key} does not apply to unit "{unit_name}"')
-        if key in corpus_config and key in _VOCABULARY_KEYS and is_closed:
-            raise InvalidCombinationError(f"corpus.{key} needs an open corpus.vocabulary")
-    return unit_type.from_config(corpus_config)
 
 
 @dataclass(eq=False)
@@ -2398,14 +638,6 @@ class Text:
         return int(np.count_nonzero(self.is_target(self.tokens)))
 
 
-# ---- Corpus --------------------------------------------------------------------------------------
-
-DEFAULT_HELDOUT_SHARE = 0.05
-DEFAULT_HELDOUT_CHUNKS = 10
-MIN_TRAIN_TOKENS = 8
-_MAX_LISTED_NAMES = 5
-
-
 class Corpus(NamedTuple):
     """The text of a run.
 
@@ -2426,249 +658,6 @@ class Corpus(NamedTuple):
     duplicate_files: list[str]
     unseen_symbols: list[Any]
     reader_hashes: list[str]
-
-
-def _validate_ranges(ranges: list[Any], length: int) -> list[list[int]]:
-    for pair in ranges:
-        if type(pair) is not list or list(map(type, pair)) != [int, int]:
-            raise HarnessError(f"split.ranges must contain [start, stop] pairs, not {pair!r}")
-        if not 0 <= pair[0] < pair[1] <= length:
-            raise HarnessError(f"split.ranges: {pair} is not inside the corpus, [0, {length}]")
-    for first, second in itertools.pairwise(sorted(ranges)):
-        if first[1] > second[0]:
-            raise HarnessError(f"split.ranges: {first} and {second} overlap")
-    return sorted(ranges)
-
-
-def _compute_heldout_ranges(split: Config, length: int) -> list[list[int]]:
-    """Return the sorted [start, stop) offsets that `split` holds out of `length` tokens."""
-    if split.keys() <= {"tail"}:
-        tail_length = round(length * split.get("tail", DEFAULT_HELDOUT_SHARE))
-        return [[length - tail_length, length]]
-    if split.keys() <= {"ratio", "chunks", "seed"}:
-        chunk_count = split.get("chunks", DEFAULT_HELDOUT_CHUNKS)
-        chunk_length = int(length * split.get("ratio", DEFAULT_HELDOUT_SHARE) / chunk_count)
-        train_length = length - chunk_length * chunk_count
-        generator = random.Random(split.get("seed", 0))
-        train_offsets = sorted(generator.randint(0, train_length) for _ in range(chunk_count))
-        starts = [offset + index * chunk_length for index, offset in enumerate(train_offsets)]
-        return [[start, start + chunk_length] for start in starts]
-    if split.keys() != {"ranges"}:
-        raise HarnessError("[split] takes only one of: ranges; tail; ratio, chunks and seed")
-    return _validate_ranges(split["ranges"], length)
-
-
-def _split_documents(
-    documents: Documents, split: Config, unit: Unit
-) -> tuple[Documents, Documents]:
-    """Return the train and the held-out part of each document, omitting empty parts."""
-    offset_unit = Unit() if "ranges" in split else unit  # `ranges` counts characters, not words
-    token_offsets = {name: offset_unit.find_token_offsets(item) for name, item in documents.items()}
-    token_count = sum(len(offsets) - 1 for offsets in token_offsets.values())
-    cut_indices = list(itertools.chain.from_iterable(_compute_heldout_ranges(split, token_count)))
-
-    train: Documents = {}
-    heldout: Documents = {}
-    first_index = 0
-    for name, document in documents.items():
-        offsets = token_offsets[name]
-        stop_index = first_index + len(offsets) - 1
-        first_cut = bisect.bisect_right(cut_indices, first_index)
-        inner_cuts = cut_indices[first_cut : bisect.bisect_left(cut_indices, stop_index)]
-        edges = [0, *(offsets[index - first_index] for index in inner_cuts), len(document)]
-        pieces: list[Any] = [document[start:stop] for start, stop in itertools.pairwise(edges)]
-        first_part, second_part = (heldout, train) if first_cut % 2 else (train, heldout)
-        for part, part_pieces in ((first_part, pieces[::2]), (second_part, pieces[1::2])):
-            if non_empty_pieces := [piece for piece in part_pieces if len(piece)]:
-                part[name] = _join_pieces(non_empty_pieces)
-        first_index = stop_index
-    return train, heldout
-
-
-def _join_pieces(pieces: list[Any]) -> Document:
-    if len(pieces) == 1:
-        return pieces[0]
-    return "".join(pieces) if isinstance(pieces[0], str) else np.concatenate(pieces)
-
-
-def _remove_duplicates(documents: Documents, parts: dict[str, Documents], unit: Unit) -> list[str]:
-    """Delete from each of `parts` the copies of earlier parts' documents, and return their names.
-
-    A piece of a split document is a copy if that piece, or its whole document, is one.
-    """
-    if len(documents) < 2:
-        return []
-    hashes = {name: unit.hash_document(document) for name, document in documents.items()}
-    seen_counts = Counter(hashes[name] for name in parts["train"])
-    duplicate_names = []
-    for part in [part for name, part in parts.items() if name != "train"]:
-        for name, piece in list(part.items()):
-            is_split = name in parts["train"]
-            copy_count = seen_counts[hashes[name]] - is_split
-            if is_split and unit.hash_document(piece) != hashes[name]:
-                copy_count += seen_counts[unit.hash_document(piece)]
-            if copy_count and len(piece.strip() if isinstance(piece, str) else piece):
-                duplicate_names.append(str(name))
-                del part[name]
-        seen_counts.update(hashes[name] for name in part)
-    return duplicate_names
-
-
-def _read_documents(reader: DocumentReader, corpus_config: Config, key: str) -> Documents:
-    """Read the files that `corpus_config[key]` names."""
-    patterns = corpus_config[key]
-    prefix = "" if key == "path" else f"{key}_"
-    sha256 = corpus_config.get(f"{prefix}sha256", "").lower()
-    for name in reader.registry.find_plugins(SOURCE):
-        if prefix + name in corpus_config:
-            provide_file = reader.registry.load(SOURCE, name).value
-            patterns = [provide_file(Path(patterns[0]), corpus_config[prefix + name], sha256)]
-    paths = find_files(patterns, f"corpus.{key}")
-    reader.require_total_size(paths)
-
-    documents: Documents = {}
-    for path in paths:
-        if str(path) in reader.checksums:
-            raise HarnessError(f"{path} is in both corpus.{key} and an earlier part of the corpus")
-        documents |= reader.read_documents(path)
-        checksum = reader.checksums[str(path)]
-        if sha256 and checksum != sha256:
-            raise HarnessError(f"{path}: its checksum, {checksum}, is not corpus.{prefix}sha256")
-    return documents
-
-
-def _convert_inline_texts(reader: DocumentReader, labels: list[str]) -> Documents:
-    documents = {}
-    for number, label in enumerate(labels, 1):
-        if not isinstance(label, InlineValue):
-            raise HarnessError(f"corpus.text is only the label {label}: give the text itself")
-        name = str(label) if len(labels) == 1 else f"corpus.text[{number - 1}]"
-        reader.checksums[name] = compute_sha256(label.value.encode(errors="surrogatepass"))
-        documents[DocumentId(name)] = reader.unit.convert_record(label.value)
-    return documents
-
-
-def _require_single_files(corpus_config: Config, registry: Registry) -> None:
-    """A checksum or a source describes the one file of its part."""
-    for key in ("path", *CORPUS_PARTS):
-        prefix = "" if key == "path" else f"{key}_"
-        for name in ("sha256", *registry.find_plugins(SOURCE)):
-            if prefix + name in corpus_config and len(corpus_config.get(key, [])) != 1:
-                raise HarnessError(f"corpus.{prefix}{name} requires a single corpus.{key}")
-
-
-def _read_corpus_parts(
-    reader: DocumentReader, corpus_config: Config, split: Config
-) -> tuple[dict[str, Documents], list[str]]:
-    """Return the documents of each of CORPUS_PARTS that exists, and the duplicates' names."""
-    _require_single_files(corpus_config, reader.registry)
-    match sorted(corpus_config.keys() & {"path", "train", "heldout", "text", "builtin"}):
-        case ["heldout", "train"] if not split:
-            train = _read_documents(reader, corpus_config, "train")
-            heldout = _read_documents(reader, corpus_config, "heldout")
-            documents = train | heldout
-        case ["path"]:
-            documents = _read_documents(reader, corpus_config, "path")
-            train, heldout = _split_documents(documents, split, reader.unit)
-        case ["builtin"]:
-            text = InlineValue.wrap(corpus_config["builtin"], "\n".join(python_docs.values()))
-            documents = _convert_inline_texts(reader, [text])
-            train, heldout = _split_documents(documents, split, reader.unit)
-        case ["text"]:
-            documents = _convert_inline_texts(reader, corpus_config["text"])
-            train, heldout = _split_documents(documents, split, reader.unit)
-        case given_keys:
-            raise HarnessError(
-                "[corpus] needs one of: path; train and heldout, with an empty [split]; text; "
-                f"builtin. It has: {', '.join(given_keys) or 'none of them'}"
-            )
-    parts = {"train": train}
-    if "valid" in corpus_config:
-        parts["valid"] = _read_documents(reader, corpus_config, "valid")
-        documents = documents | parts["valid"]
-    parts["heldout"] = heldout
-    return parts, _remove_duplicates(documents, parts, reader.unit)
-
-
-def format_names(names: Sequence[object]) -> str:
-    """Join the first few of `names`, and count the rest."""
-    listing = ", ".join(map(str, names[:_MAX_LISTED_NAMES]))
-    omitted_count = len(names) - _MAX_LISTED_NAMES
-    return f"{listing} and {omitted_count:,} more" if omitted_count > 0 else listing
-
-
-def _require_enough_tokens(
-    texts: Mapping[str, Text], corpus_name: str, duplicate_names: list[str]
-) -> None:
-    for part, text in texts.items():
-        min_count = MIN_TRAIN_TOKENS if part == "train" else 1
-        if text.target_count >= min_count:
-            continue
-        if duplicate_names and part != "train":
-            raise HarnessError(
-                f"every {part} document is a copy of one in an earlier part of the corpus: "
-                + format_names(duplicate_names)
-            )
-        is_empty = not any(item.target_count for item in texts.values())
-        raise HarnessError(
-            f"{corpus_name}: the corpus is {'empty' if is_empty else 'too short'}: {part} has "
-            f"{text.target_count} tokens, and needs {min_count}"
-        )
-
-
-def read_corpus(corpus_config: Config, split: Config) -> Corpus:
-    """Read, split and tokenise the corpus of the resolved `[corpus]` and `[split]` tables."""
-    registry = Registry()
-    unit = _configure_unit(corpus_config, registry)
-    reader = DocumentReader(unit, corpus_config, registry)
-    parts, duplicate_names = _read_corpus_parts(reader, corpus_config, split)
-    heldout_files = list(dict.fromkeys(name.file_name for name in parts["heldout"]))
-    coded = {name: unit.encode_documents(list(parts.pop(name).values())) for name in list(parts)}
-
-    symbols, is_open = unit.select_symbols(list(coded.values()), corpus_config)
-    corpus_name = format_names(list(reader.checksums))
-    if len(symbols) > MAX_VOCABULARY_SIZE:
-        raise HarnessError(
-            f"{corpus_name}: {len(symbols):,} distinct tokens, and the limit is "
-            f"{MAX_VOCABULARY_SIZE:,}: set corpus.min_count, or use a smaller corpus.unit"
-        )
-    vocabulary = Vocabulary(corpus_config["unit"], symbols, is_open, unit.options)
-    other_parts = [item for item in coded.values() if item.symbols is not symbols]
-    ids = vocabulary.select_ids([symbol for item in other_parts for symbol in item.symbols])
-    texts = {name: vocabulary.convert_codes(item, ids) for name, item in coded.items()}
-    _require_enough_tokens(texts, corpus_name, duplicate_names)
-
-    del coded["train"]
-    scored_symbols = dict.fromkeys(symbol for item in coded.values() for symbol in item.symbols)
-    reader_hashes = [loaded.source_hash for loaded in registry.loaded.values()]
-    return Corpus(
-        train=texts["train"],
-        valid=texts.get("valid"),
-        heldout=texts["heldout"],
-        checksums=reader.checksums,
-        heldout_files=heldout_files,
-        duplicate_files=duplicate_names,
-        unseen_symbols=[symbol for symbol in scored_symbols if symbol not in ids],
-        reader_hashes=[*reader_hashes, compute_sha256(json.dumps(unit.options).encode())],
-    )
-
-
-def list_corpus_patterns(corpus_config: Config) -> list[Path]:
-    """Return the paths, directories and globs of all parts of a corpus."""
-    return [Path(item) for key in ("path", *CORPUS_PARTS) for item in corpus_config.get(key, [])]
-
-
-def log_corpus_files(corpus: Corpus) -> None:
-    file_count = len(corpus.checksums)
-    noun = "file" if file_count == 1 else "files"
-    heldout_names = format_names(corpus.heldout_files)
-    log.log(NOTICE, "read %d %s; held-out text is from %s", file_count, noun, heldout_names)
-    if corpus.duplicate_files:
-        log.warning(
-            "excluded %d document(s) from the scores, as copies of train or validation text: %s",
-            len(corpus.duplicate_files),
-            format_names(corpus.duplicate_files),
-        )
 
 
 # ---- Trie ----------------------------------------------------------------------------------------
@@ -4036,24 +2025,7 @@ class View(Protocol):
     def __call__(self, text: Text, /) -> ViewKey | Mapping[str, ViewKey]: ...
 
 
-FEATURE = PluginKind[Feature]("feature", "features", Feature, user_directory="features")
-VIEW = PluginKind[View]("view", "plugins/views", View)
 _user_feature_lock = threading.Lock()  # users' features need not be thread-safe
-
-
-class BoundPlugin[T](NamedTuple):
-    """A plugin with its keyword arguments, which are JSON so that this can be a cache key."""
-
-    loaded: Plugin[T]
-    arguments_json: str
-
-    @classmethod
-    def load(cls, registry: Registry, kind: PluginKind[T], name: str, tables: Config) -> Self:
-        """`tables` has the arguments by plugin name, as `[features]` does."""
-        return cls(registry.load(kind, name), json.dumps(tables.get(name, {})))
-
-    def call(self, subject: object) -> Any:
-        return cast(Any, self.loaded.value)(subject, **json.loads(self.arguments_json))
 
 
 def _call_feature(bound: BoundPlugin[Feature], contexts: Contexts) -> dict[str, Column]:
@@ -4216,9 +2188,6 @@ class Model(ABC):
     def explain_token(self, batch: Batch, token: int) -> dict[str, Any]:
         """Return further fields for `explain`, about `token` at the only position of `batch`."""
         return {}
-
-
-MODEL = PluginKind[type[Model]]("model", "plugins/models", Model)
 
 
 class BackoffWeights(NamedTuple):
@@ -4900,575 +2869,6 @@ class Experiment:
         return Scores(losses, compute_trust_profile(trust_sums))
 
 
-RECIPE = PluginKind[type[Experiment]]("recipe", "plugins/recipes", Experiment)
-
-
-# ---- Cells ---------------------------------------------------------------------------------------
-
-PROBE_LENGTH = 64
-PROBE_TOLERANCE = 1e-4  # in log-probability; float32 networks vary by less between processors
-HELDOUT_SAMPLE_LENGTH = 20_000
-CELL_RESULT_FILE = "result.json"  # written last, so it marks a cell as finished
-CELL_SCORES_FILE = "scores.npz"
-
-
-class Output(Protocol):
-    """Writes files into the directory of a fitted cell."""
-
-    def __call__(
-        self, components: RunComponents, experiment: Experiment, directory: Path, /
-    ) -> None: ...
-
-
-OUTPUT = PluginKind[Output]("output", "plugins/outputs", Output)
-
-
-@cache_per_owner
-def _make_probe_batch(counts: IndexedCorpus, depth: int) -> Batch:
-    text = counts.text.take_prefix(PROBE_LENGTH)
-    return Batch(counts, text, text.find_target_positions(), depth)
-
-
-class RunComponents:
-    """The plugins and the models that a resolved config specifies. The models start unfitted.
-
-    Attributes:
-        models: by role, which is "gate" or the name of a baseline.
-    """
-
-    def __init__(self, config: Config, registry: Registry | None = None) -> None:
-        self.config = config
-        self.registry = registry or make_registry(config)
-        self.depth: int = config["model"]["depth"]
-        self.features = FeatureSet(config["model"]["features"], self.registry, config)
-
-        gate_name = config["model"]["gate"]
-        self.model_names = {} if gate_name == "none" else {"gate": gate_name}
-        self.model_names |= {name: name for name in config["model"]["baselines"]}
-        if not self.model_names:
-            raise InvalidCombinationError(
-                'model.gate is "none" and model.baselines is empty: nothing to run'
-            )
-        self.models: dict[str, Model] = {}
-        for role, name in self.model_names.items():
-            model_type = LinearGate if name == "linear" else self.registry.load(MODEL, name).value
-            with self.supervise(role):
-                self.models[role] = model_type(self)
-        self._require_supported_keys()
-
-        self.outputs = [self.registry.load(OUTPUT, name) for name in config["output"]["save"]]
-        self.recipe: type[Experiment] = Experiment
-        if config["fit"]["recipe"] != "crossfit":
-            self.recipe = self.registry.load(RECIPE, config["fit"]["recipe"]).value
-
-    def __getstate__(self) -> tuple[Config, dict[str, Array]]:
-        """Another process must import the plugins itself, since their modules are not on a path."""
-        return self.config, self.export_states()
-
-    def __setstate__(self, state: tuple[Config, dict[str, Array]]) -> None:
-        config, arrays = state
-        RunComponents.__init__(self, config)
-        self.import_states(arrays)
-
-    def _require_supported_keys(self) -> None:
-        if "gate" not in self.models:
-            return
-        supported_keys = RUN_SETTINGS["model"].keys() | self.models["gate"].optional_keys
-        for key, value in self.config["model"].items():
-            if value and key not in supported_keys:
-                raise InvalidCombinationError(
-                    f"the {self.model_names['gate']} gate does not support model.{key}: "
-                    "choose another model.gate"
-                )
-
-    def supervise(self, role: str) -> AbstractContextManager[None]:
-        """Return `Plugin.supervise` for the model in `role`, if that is a plugin."""
-        loaded = self.registry.loaded.get(f"{MODEL.name} {self.model_names.get(role)}")
-        return loaded.supervise() if loaded else nullcontext()
-
-    def fit_models(self, experiment: Experiment, training: TrainingData | None = None) -> None:
-        training = training or experiment.prepare_training(self.depth, self.config["fit"])
-        for role, model in self.models.items():
-            with self.supervise(role):
-                experiment.fit_model(model, training)
-
-    def compute_log_probs(self, batch: Batch) -> dict[str, Array]:
-        log_probs = {}
-        for role, model in self.models.items():
-            with self.supervise(role):
-                log_probs[role] = model.compute_log_probs(batch)
-        return log_probs
-
-    def export_states(self) -> dict[str, Array]:
-        """Return the state of all models, with keys of the form ROLE/NAME."""
-        return {
-            f"{role}/{name}": array
-            for role, model in self.models.items()
-            for name, array in model.state.items()
-        }
-
-    def import_states(self, arrays: Mapping[str, Array]) -> None:
-        """Restore the result of `export_states`. Keys without a slash are ignored."""
-        for key in arrays:
-            role, separator, name = key.partition("/")
-            if separator:
-                self.models[role].state[name] = arrays[key]
-
-    def compute_probe(self, counts: IndexedCorpus) -> Array:
-        """Return [model_count, n]: a few predictions, which reveal a change in a plugin."""
-        batch = _make_probe_batch(counts, self.depth)
-        return np.array(list(self.compute_log_probs(batch).values()))
-
-    def matches_probe(self, counts: IndexedCorpus, stored_probe: Array) -> bool:
-        return np.allclose(self.compute_probe(counts), stored_probe, rtol=0, atol=PROBE_TOLERANCE)
-
-
-class CellJob(NamedTuple):
-    components: RunComponents
-    directory: Path | None  # where to store the cell, if anywhere
-
-
-class CellOutcome(NamedTuple):
-    """What running a cell gives.
-
-    Attributes:
-        losses: of the first model, on the last part scored.
-        error: why the cell's settings cannot be combined. It then has no result.
-    """
-
-    result: dict[str, Any]
-    losses: Array
-    error: str = ""
-
-    @classmethod
-    def from_error(cls, error: InvalidCombinationError) -> Self:
-        return cls({}, np.empty(0), str(error))
-
-
-class CellRunner:
-    """Runs the cells of one experiment and depth, which share batches and feature columns."""
-
-    def __init__(self, experiment: Experiment, depth: int) -> None:
-        self.experiment = experiment
-        self.depth = depth
-        self.cache = OnceCache()
-
-    def _get_training(self, fit_config: Config) -> TrainingData:
-        prepare = partial(self.experiment.prepare_training, self.depth, fit_config)
-        is_seed_unused = type(self.experiment) is Experiment
-        version = fit_config | {"seed": None} if is_seed_unused else fit_config
-        return self.cache.get(CellRunner._get_training, prepare, version)
-
-    @once_property
-    def _heldout_batches(self) -> list[Batch]:
-        return self.experiment.prepare_heldout(self.depth)
-
-    def _fit_models(self, components: RunComponents) -> list[Batch]:
-        """Return the validation batches. The others are freed if the held-out text is long."""
-        config = components.config
-        heldout_length = self.experiment.corpus.heldout.target_count
-        if config["output"]["heldout"] and heldout_length > MAX_CACHED_POSITIONS:
-            training = self.experiment.prepare_training(self.depth, config["fit"])
-        else:
-            training = self._get_training(config["fit"])
-        components.fit_models(self.experiment, training)
-        return training.valid
-
-    def _score_part(
-        self, components: RunComponents, batches: list[Batch]
-    ) -> tuple[Scores, dict[str, Any]]:
-        scores = self.experiment.score_batches(components, batches)
-        targets = np.concatenate([batch.targets for batch in batches])
-        is_unknown = targets == self.experiment.corpus.train.vocabulary.unknown_id
-        summaries = {
-            role: _summarize_losses(scores.losses[role], is_unknown, model)
-            for role, model in components.models.items()
-        }
-        return scores, summaries
-
-    def run_cell(self, job: CellJob) -> CellOutcome:
-        """Fit and score one cell, and store it if the job has a directory."""
-        start_time = time.perf_counter()
-        components = job.components
-        result: dict[str, Any] = {"config": components.config, "theta": {}, "effects": {}}
-        try:
-            scores, result["valid"] = self._score_part(components, self._fit_models(components))
-        except InvalidCombinationError as error:
-            return CellOutcome.from_error(error)
-        if components.config["output"]["heldout"]:
-            scores, result["heldout"] = self._score_part(components, self._heldout_batches)
-        result["profile"] = scores.trust_profile
-        result["versus_baselines"] = _compare_with_baselines(scores.losses)
-        result["notes"] = [
-            f"{components.model_names[role]}: {note}"
-            for role, model in components.models.items()
-            for note in model.notes
-        ]
-        if gate := components.models.get("gate"):
-            result |= gate.coefficients()
-        result["seconds"] = time.perf_counter() - start_time
-
-        first_losses = next(iter(scores.losses.values()))
-        outcome = CellOutcome(result, first_losses.astype(np.float32))
-        if job.directory:
-            _save_cell(components, self.experiment, outcome, job.directory)
-        return outcome
-
-
-def _save_cell(
-    components: RunComponents, experiment: Experiment, outcome: CellOutcome, directory: Path
-) -> None:
-    (directory / CELL_RESULT_FILE).unlink(missing_ok=True)
-    for output in components.outputs:
-        with output.supervise():
-            output.value(components, experiment, directory)
-    sample_length = HELDOUT_SAMPLE_LENGTH if "heldout" in outcome.result else 1
-    arrays = {
-        "losses": outcome.losses,
-        "sample": experiment.corpus.heldout.tokens[:sample_length],
-        "probe": components.compute_probe(experiment.counts),
-        **components.export_states(),
-    }
-    with open_atomic(directory / CELL_SCORES_FILE) as file:
-        np.savez(file, allow_pickle=False, **arrays)
-    manifest = {
-        "file_sizes": {
-            path.name: path.stat().st_size
-            for path in directory.glob("[!.]*")
-            if path.name != CELL_RESULT_FILE
-        },
-        "plugin_data": components.registry.get_data_hashes(),
-    }
-    write_bytes(directory / CELL_RESULT_FILE, encode_json(outcome.result | {"manifest": manifest}))
-
-
-def _load_reusable_cell(job: CellJob, experiment: Experiment) -> CellOutcome | None:
-    """Return the stored outcome, if its files are intact and its plugins still behave the same."""
-    components, directory = job
-    if directory is None:
-        return None
-    try:
-        result = json.loads((directory / CELL_RESULT_FILE).read_bytes())
-        manifest = result.pop("manifest")
-        for name, byte_count in manifest["file_sizes"].items():
-            if (directory / name).stat().st_size != byte_count:
-                return None
-        if components.registry.find_changed_data_files(manifest["plugin_data"]):
-            return None
-        restored = RunComponents(components.config, components.registry)
-        with np.load(directory / CELL_SCORES_FILE) as arrays:
-            restored.import_states(arrays)
-            if restored.matches_probe(experiment.counts, arrays["probe"]):
-                return CellOutcome(result, arrays["losses"])
-    except Exception as error:  # absent, interrupted or corrupt: the cell is run again
-        log.debug("cannot reuse %s: %s", directory, error)
-    return None
-
-
-# ---- Runs ----------------------------------------------------------------------------------------
-
-RUN_FORMAT_VERSION = 1
-RESULTS_FILE = "results.json"
-HISTORY_DIRECTORY = "history"
-CELLS_DIRECTORY = "cells"
-_GITIGNORE = b"# Saved models contain the training text.\n*\n"
-
-
-class Scheduler(Protocol):
-    """Runs work on other processes. It is constructed with the `--scheduler` address."""
-
-    def __init__(self, address: str, /) -> None: ...
-
-    def run_cells(self, corpus: Corpus, jobs: list[CellJob], /) -> list[CellOutcome]: ...
-
-    def map[T, R](self, function: Callable[[T], R], items: Iterable[T], /) -> Iterator[R]: ...
-
-
-SCHEDULER = PluginKind[type[Scheduler]]("scheduler", "plugins/schedulers", Scheduler)
-
-
-def connect_scheduler(address: str, registry: Registry) -> Scheduler:
-    """Return the scheduler plugin with the highest precedence, for `address`."""
-    names = list(registry.find_plugins(SCHEDULER))
-    if not names:
-        raise HarnessError(f"--scheduler {address}: no scheduler plugin is installed")
-    return registry.load(SCHEDULER, names[0]).value(address)
-
-
-@cache
-def get_versions() -> dict[str, str]:
-    return {
-        "harness": __version__,
-        "engine_sha256": ENGINE_SHA256,
-        "python": platform.python_version(),
-        "numpy": np.__version__,
-        "numba": numba.__version__,
-    }
-
-
-def list_history_files(run_path: Path) -> list[Path]:
-    """Return the records in the run directory `run_path`, newest first."""
-    return sorted(run_path.glob(f"{HISTORY_DIRECTORY}/{'[0-9]' * 19}.json"), reverse=True)
-
-
-def resolve_output_directory(out: str | Path | None, config_path: str | Path) -> Path:
-    """Return `out`, or a new directory name under `runs/`."""
-    timestamp = time.strftime("%Y%m%d-%H%M%S")
-    return Path(out or Path("runs") / f"{Path(config_path).stem}-{timestamp}-{os.urandom(2).hex()}")
-
-
-class RunDirectory:
-    """The `--out` directory of `run`, `ablate` and `programs`. docs/formats.md lists its files."""
-
-    def __init__(self, path: str | Path, force: bool = False) -> None:
-        self.path = validate_output_directory(path)
-        self.force = force
-
-    def _is_archived(self, results_path: Path) -> bool:
-        content = results_path.read_bytes()
-        return any(path.read_bytes() == content for path in list_history_files(self.path))
-
-    def prepare(self, inputs: Sequence[Path] = ()) -> None:
-        """Check that `results.json` may be replaced, and create the directory."""
-        guard = OutputGuard("run record", self.force, inputs)
-        guard.require_replaceable(self.path / RESULTS_FILE, self._is_archived)
-        if not self.path.exists():
-            write_bytes(self.path / ".gitignore", _GITIGNORE)
-
-    def prepare_cell_directory(self, key: str) -> Path:
-        cells_path = self.path / CELLS_DIRECTORY
-        if not (cells_path / ".gitignore").exists():  # `path` itself may be the user's directory
-            write_bytes(cells_path / ".gitignore", _GITIGNORE)
-        return cells_path / key
-
-    def save_record(self, kind: str, content: Mapping[str, Any]) -> None:
-        """Write `results.json`, and a copy in `history/` that later runs do not replace."""
-        self.prepare()
-        record = {
-            "format": RUN_FORMAT_VERSION,
-            "kind": kind,
-            "time": time.strftime("%Y-%m-%d %H:%M:%S"),
-            "versions": get_versions(),
-            **content,
-        }
-        data = encode_json(record)
-        write_bytes(self.path / HISTORY_DIRECTORY / f"{time.time_ns()}.json", data)
-        write_bytes(self.path / RESULTS_FILE, data)
-
-
-def _compute_cell_key(components: RunComponents, corpus: Corpus) -> str:
-    """Hash the config, the data and the source code that determine a cell's result."""
-    identity = [
-        components.config,
-        list(corpus.checksums.values()),
-        corpus.reader_hashes,
-        [loaded.source_hash for loaded in components.registry.loaded.values()],
-        get_versions(),
-    ]
-    if any(loaded.is_inline for loaded in components.registry.loaded.values()):
-        identity.append(os.urandom(8).hex())  # nothing identifies what a function depends on
-    return compute_sha256(json.dumps(identity, sort_keys=True).encode())[:16]
-
-
-def _run_jobs_locally(experiment: Experiment, jobs: list[CellJob]) -> list[CellOutcome]:
-    """Run `jobs`, which are sorted by depth."""
-    started_jobs = itertools.count()
-
-    def run_depth(depth: int) -> list[CellOutcome]:
-        runner = CellRunner(experiment, depth)
-        outcomes = []
-        for job in jobs:
-            if job.components.depth == depth:
-                report_progress("cells", next(started_jobs), len(jobs))
-                outcomes.append(runner.run_cell(job))
-        return outcomes
-
-    depths = dict.fromkeys(job.components.depth for job in jobs)
-    max_fit_positions = max(job.components.config["fit"]["max_positions"] for job in jobs)
-    max_positions = max(max_fit_positions, experiment.corpus.heldout.target_count)
-    if len(depths) == 1 or max_positions > MAX_CACHED_POSITIONS:  # large cells need the memory
-        outcomes_by_depth = [run_depth(depth) for depth in depths]
-    else:
-        with _delete_partial_files_on_signal():
-            outcomes_by_depth = map_in_threads(run_depth, depths)
-    return list(itertools.chain.from_iterable(outcomes_by_depth))
-
-
-def _complete_jobs(
-    corpus: Corpus, jobs: dict[int, CellJob], scheduler_address: str | None
-) -> dict[int, CellOutcome]:
-    """Return the outcome of each job, from its directory if possible, otherwise by running it."""
-    indices_by_recipe = defaultdict(list)
-    for index in sorted(jobs, key=lambda index: -jobs[index].components.depth):
-        indices_by_recipe[jobs[index].components.recipe].append(index)
-
-    outcomes = {}
-    for recipe, indices in indices_by_recipe.items():
-        deepest = jobs[indices[0]].components
-        experiment = recipe(corpus, deepest.depth)
-        pending_jobs = {}
-        for index in indices:
-            if stored := _load_reusable_cell(jobs[index], experiment):
-                outcomes[index] = stored._replace(result=stored.result | {"reused": True})
-            else:
-                pending_jobs[index] = jobs[index]
-        if not pending_jobs:
-            continue
-        if scheduler_address:
-            scheduler = connect_scheduler(scheduler_address, make_registry(deepest.config))
-            new_outcomes = scheduler.run_cells(corpus, list(pending_jobs.values()))
-        else:
-            new_outcomes = _run_jobs_locally(experiment, list(pending_jobs.values()))
-        for index, outcome in zip(pending_jobs, new_outcomes, strict=True):
-            outcomes[index] = outcome._replace(result=outcome.result | {"reused": False})
-    return outcomes
-
-
-def _run_corpus_cells(
-    corpus: Corpus,
-    components_by_index: dict[int, RunComponents],
-    directory: RunDirectory | None,
-    scheduler_address: str | None,
-) -> dict[int, CellOutcome]:
-    log_corpus_files(corpus)
-    if directory:
-        directory.prepare(inputs=[Path(name) for name in corpus.checksums])
-    keys = {index: _compute_cell_key(item, corpus) for index, item in components_by_index.items()}
-    jobs = {
-        index: CellJob(item, directory.prepare_cell_directory(keys[index]) if directory else None)
-        for index, item in components_by_index.items()
-    }
-    outcomes = _complete_jobs(corpus, jobs, scheduler_address)
-    for index, components in components_by_index.items():
-        outcomes[index].result.update(
-            key=keys[index],
-            checksums=corpus.checksums,
-            heldout_files=corpus.heldout_files,
-            duplicate_files=corpus.duplicate_files,
-            shadowing_files=components.registry.shadowing_files,
-        )
-    return outcomes
-
-
-def log_shadowing_files(shadowing_files: Mapping[str, str]) -> None:
-    for key, path in shadowing_files.items():
-        log.log(NOTICE, "%s replaces the shipped %s", path, key)
-
-
-def _require_single_pass(corpus_configs: Iterable[Config]) -> None:
-    paths = [path for config in corpus_configs for path in list_corpus_patterns(config["corpus"])]
-    for path, read_count in Counter(filter(is_stream, paths)).items():
-        if read_count > 1:
-            raise HarnessError(f"{path} is a stream, and would be read {read_count} times: save it")
-
-
-def _identify_corpus(config: Config) -> str:
-    return json.dumps([config["corpus"], config["split"]])
-
-
-def run_cells(
-    cells: Sequence[GridCell],
-    directory: RunDirectory | None = None,
-    scheduler_address: str | None = None,
-    load_corpus: Callable[[Config, Config], Corpus] = read_corpus,
-) -> list[CellOutcome]:
-    """Return the outcome of each cell, reusing those that `directory` already contains.
-
-    Raises InvalidCombinationError only if every cell is invalid.
-    """
-    outcomes: dict[int, CellOutcome] = {}
-    components_by_corpus: dict[str, dict[int, RunComponents]] = defaultdict(dict)
-    shadowing_files: dict[str, str] = {}
-    for index, (_, config) in enumerate(cells):
-        try:
-            components = RunComponents(config)
-        except InvalidCombinationError as error:
-            outcomes[index] = CellOutcome.from_error(error)
-            continue
-        components_by_corpus[_identify_corpus(config)][index] = components
-        shadowing_files |= components.registry.shadowing_files
-    log_shadowing_files(shadowing_files)
-    _require_single_pass(cells[min(indices)].config for indices in components_by_corpus.values())
-
-    for components_by_index in components_by_corpus.values():
-        config = cells[min(components_by_index)].config
-        try:
-            corpus = load_corpus(config["corpus"], config["split"])
-        except InvalidCombinationError as error:
-            outcomes |= dict.fromkeys(components_by_index, CellOutcome.from_error(error))
-            continue
-        outcomes |= _run_corpus_cells(corpus, components_by_index, directory, scheduler_address)
-
-    ordered_outcomes = [outcomes[index] for index in range(len(cells))]
-    results = [outcome.result for outcome in ordered_outcomes if not outcome.error]
-    if not results:
-        raise InvalidCombinationError(outcomes[0].error)
-    _log_cell_notices(results)
-    return ordered_outcomes
-
-
-def _log_cell_notices(results: list[dict[str, Any]]) -> None:
-    reused_numbers = [str(number) for number, item in enumerate(results, 1) if item["reused"]]
-    if reused_numbers:
-        listing = ", ".join(reused_numbers)
-        log.log(NOTICE, "reused %d of %d cells: %s", len(reused_numbers), len(results), listing)
-    numbers_by_note = defaultdict(list)
-    for number, result in enumerate(results, 1):
-        for note in result["notes"]:
-            numbers_by_note[note].append(number)
-    for note, numbers in numbers_by_note.items():
-        scope = "" if len(numbers) == len(results) else f" (cell {format_names(numbers)})"
-        log.log(NOTICE, "%s%s", note, scope)
-
-
-def _identify_scored_text(config: Config) -> Hashable:
-    """Return a value that is equal for cells that are scored on the same text."""
-    uses_folds = not config["output"]["heldout"] and "valid" not in config["corpus"]
-    fold_keys = ("recipe", "folds", "block", "min_blocks") if uses_folds else ()
-    fold_settings = map(config["fit"].get, fold_keys)
-    return (_identify_corpus(config), config["output"]["heldout"], *fold_settings)
-
-
-def _compare_cells(outcomes: list[CellOutcome]) -> None:
-    """Add `versus` to each result: its change from the first cell on the same text."""
-    base_indices: dict[Hashable, int] = {}
-    for index, (result, losses, _) in enumerate(outcomes):
-        base_index = base_indices.setdefault(_identify_scored_text(result["config"]), index)
-        if base_index != index:
-            change = compute_perplexity_change(outcomes[base_index].losses, losses)
-            result["versus"] = {"cell": base_index, **change}
-
-
-def run(
-    config: ConfigSource,
-    overrides: Iterable[str] = (),
-    out: str | Path | None = None,
-    scheduler: str | None = None,
-    force: bool = False,
-) -> list[dict[str, Any]]:
-    """Run a config, from a TOML file or a dict, and return what `harness run --json` prints.
-
-    Nothing is written unless `out` names a directory. `force` allows replacing a `results.json`
-    there that this tool did not write.
-    """
-    directory = RunDirectory(out, force) if out else None
-    cells = load_cells(config, overrides)
-    valid_outcomes = []
-    skipped_cells = []
-    for cell, outcome in zip(cells, run_cells(cells, directory, scheduler), strict=True):
-        if outcome.error:
-            log.warning("skipped the cell with %s: %s", format_settings(cell.varied), outcome.error)
-            skipped_cells.append({"varied": cell.varied, "error": outcome.error})
-        else:
-            outcome.result["varied"] = cell.varied
-            valid_outcomes.append(outcome)
-    _compare_cells(valid_outcomes)
-    results = [outcome.result for outcome in valid_outcomes]
-    if directory:
-        directory.save_record("run", {"cells": results, "skipped_cells": skipped_cells})
-    return results
-
-
 # ---- Fire sets -----------------------------------------------------------------------------------
 
 _CANDIDATE_INDEX_BITS = 31  # a selection key is (token id << _CANDIDATE_INDEX_BITS) | index
@@ -5603,12 +3003,1937 @@ def choose_fire_set(
     return [stats[index]["token"] for index in selected if index >= 0]
 
 
+# ==================================================================================================
+# The method ends here. The rest finds plugins, reads configs and text, and runs the cells.
+# ==================================================================================================
+
+
+# ---- Output files --------------------------------------------------------------------------------
+
+STANDARD_STREAM = Path("-")
+_DESCRIPTOR_PATH = re.compile(r"/dev/(stdin|stdout|stderr|fd/\d+)")
+_TERMINATION_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
+
+_partial_paths: set[Path] = set()
+_partial_paths_lock = threading.RLock()
+
+
+def compute_sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def hash_file(path: Path) -> str | None:
+    """Return the SHA-256 of the file at `path`, or None if it cannot be read."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None
+
+
+def _delete_partial_files_and_exit(signal_number: int, _frame: object) -> None:
+    with _partial_paths_lock:
+        for path in _partial_paths:
+            path.unlink(missing_ok=True)
+        signal.signal(signal_number, signal.SIG_DFL)
+        signal.raise_signal(signal_number)
+
+
+@contextmanager
+def delete_partial_files_on_signal() -> Iterator[None]:
+    """Handle the signals that would terminate the process without unwinding the stack.
+
+    The handlers cover the files of all threads, but only the main thread can install them. They
+    are temporary because Python runs a handler only after the current kernel returns.
+    """
+    signal_numbers = []
+    if threading.current_thread() is threading.main_thread():
+        signal_numbers = [
+            number
+            for number in signal.Signals
+            if number.name in _TERMINATION_SIGNALS and signal.getsignal(number) == signal.SIG_DFL
+        ]
+    for number in signal_numbers:
+        signal.signal(number, _delete_partial_files_and_exit)
+    try:
+        yield
+    finally:
+        for number in signal_numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def is_stream(path: Path) -> bool:
+    """Return whether `path` is `-`, a named pipe, a device or an open file descriptor."""
+    is_descriptor = _DESCRIPTOR_PATH.fullmatch(path.as_posix()) is not None
+    return path == STANDARD_STREAM or is_descriptor or path.is_fifo() or path.is_char_device()
+
+
+@contextmanager
+def _open_replacement(path: Path) -> Iterator[IO[bytes]]:
+    """Open a temporary file that is renamed to `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial_path = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    with delete_partial_files_on_signal():
+        try:
+            with _partial_paths_lock:
+                _partial_paths.add(partial_path)
+                file = partial_path.open("w+b")
+            with file:
+                if path.exists():
+                    shutil.copymode(path, partial_path)
+                yield file
+            partial_path.replace(path)
+        finally:
+            with _partial_paths_lock:
+                _partial_paths.discard(partial_path)
+                partial_path.unlink(missing_ok=True)
+
+
+@contextmanager
+def open_atomic(path: Path) -> Iterator[IO[bytes]]:
+    """Open `path` for binary writing, so that readers see the old content or all of the new.
+
+    A symbolic link is followed. Standard output (`-`), pipes and devices are written directly.
+    """
+    opener: AbstractContextManager[IO[bytes]]
+    try:
+        if path == STANDARD_STREAM:
+            opener = nullcontext(sys.stdout.buffer)
+        elif is_stream(path):
+            opener = path.open("ab")
+        else:
+            opener = _open_replacement(path.resolve())
+        with opener as file:
+            yield file
+            file.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise HarnessError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with open_atomic(path) as file:
+        file.write(data)
+
+
+# ---- Source files --------------------------------------------------------------------------------
+
+PLUGIN_ROOT = ROOT / "plugins"
+_MARK_NAMES = ("feature", "plugin")
+_DEFINITION_START = re.compile(rb"\n\n\n(?:@|def |class )")
+
+
+class _Import(NamedTuple):
+    level: int  # the number of leading dots
+    parts: tuple[str, ...]  # the dotted name; the last part may be an attribute
+
+
+class _ParsedSource(NamedTuple):
+    imports: list[_Import]
+    marks: list[tuple[str, str]]  # (plugin kind, name of the marked module attribute)
+
+
+def _iterate_statements(node: ast.AST, enter_definitions: bool) -> Iterator[ast.stmt]:
+    """Yield the statements nested in `node`, optionally including function and class bodies."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.stmt):
+            yield child
+        is_definition = isinstance(child, ast.FunctionDef | ast.ClassDef)
+        if not isinstance(child, ast.expr) and (enter_definitions or not is_definition):
+            yield from _iterate_statements(child, enter_definitions)
+
+
+def _find_mark_aliases(statements: Iterable[ast.stmt]) -> dict[str, str]:
+    """Map each expression that refers to `harness.feature` or `harness.plugin` to that name."""
+    aliases: dict[str, str] = {}
+    for statement in statements:
+        if isinstance(statement, ast.Import):
+            for alias in statement.names:
+                if alias.name.partition(".")[0] == "harness":
+                    module_name = alias.asname or "harness"
+                    aliases |= {f"{module_name}.{name}": name for name in _MARK_NAMES}
+        elif isinstance(statement, ast.ImportFrom) and statement.module == "harness":
+            for alias in statement.names:
+                if alias.name == "*":
+                    aliases |= {name: name for name in _MARK_NAMES}
+                elif alias.name in _MARK_NAMES:
+                    aliases[alias.asname or alias.name] = alias.name
+    return aliases
+
+
+def _get_marked_kind(decorator: ast.expr, aliases: Mapping[str, str]) -> str | None:
+    """Return the plugin kind that `decorator` declares, or None if it is not a mark."""
+    match decorator:
+        case ast.Name() | ast.Attribute() if aliases.get(ast.unparse(decorator)) == "feature":
+            return "feature"
+        case ast.Call(function, [ast.Constant(str(kind))]) | ast.Call(
+            function, [], [ast.keyword("kind", ast.Constant(str(kind)))]
+        ) if aliases.get(ast.unparse(function)) == "plugin":
+            return kind
+    return None
+
+
+@cache
+def _parse_source(source: bytes) -> _ParsedSource:
+    """Find a module's imports and plugin marks without executing it. Raises SyntaxError."""
+    tree = ast.parse(source)
+    statements = list(_iterate_statements(tree, enter_definitions=True))
+    imports = []
+    for statement in statements:
+        if isinstance(statement, ast.Import):
+            imports += [_Import(0, tuple(alias.name.split("."))) for alias in statement.names]
+        elif isinstance(statement, ast.ImportFrom):
+            package = statement.module.split(".") if statement.module else []
+            imports += [_Import(statement.level, (*package, item.name)) for item in statement.names]
+
+    aliases = _find_mark_aliases(statements)
+    marks = []
+    for statement in _iterate_statements(tree, enter_definitions=False):
+        match statement:
+            case ast.FunctionDef() | ast.ClassDef():
+                name = statement.name
+                decorators = statement.decorator_list
+            case ast.Assign([ast.Name(name)], ast.Call(decorator)):  # name = feature(function)
+                decorators = [decorator]
+            case _:
+                continue
+        kinds = (_get_marked_kind(decorator, aliases) for decorator in decorators)
+        marks += [(kind, name) for kind in kinds if kind]
+    return _ParsedSource(imports, marks)
+
+
+def _is_library_source(path: Path) -> bool:
+    """Return whether `path` is in a subdirectory of `plugins/`, which Python imports only once."""
+    return os.path.dirname(path).startswith(f"{PLUGIN_ROOT}{os.sep}")
+
+
+def _is_installed_file(path: Path) -> bool:
+    """Return whether `path` belongs to the standard library or to an installed package."""
+    if path.is_relative_to(Path(os.__file__).parent):
+        return True
+    return any(part.endswith(("-packages", ".dist-info", ".egg-info")) for part in path.parts)
+
+
+def _resolve_import(importer: Path, statement: _Import) -> Iterator[Path]:
+    """Yield the files that an import in `importer` loads, except for installed packages."""
+    parts = statement.parts
+    if statement.level:
+        directories = list(importer.parents[statement.level - 1 : statement.level])
+    elif parts[0] == "harness":
+        directories = [ROOT] if len(parts) > 2 else []
+        parts = parts[1:]
+    elif _is_library_source(importer) or parts[0] in (*sys.stdlib_module_names, "numpy", "numba"):
+        directories = []
+    else:
+        search_path = (Path(entry).absolute() for entry in sys.path)
+        directories = [entry for entry in search_path if not _is_installed_file(entry)]
+    for directory in directories:
+        for length in range(1, len(parts) + 1):
+            module_path = directory.joinpath(*parts[:length])
+            candidates = (module_path.with_suffix(".py"), module_path / "__init__.py")
+            yield from filter(Path.is_file, candidates)
+
+
+def _parse_imports(source: bytes) -> list[_Import]:
+    """Parsing is slow, so this first tries without the definitions after the last import."""
+    definition = _DEFINITION_START.search(source, max(0, source.rfind(b"import")))
+    for part in (source[: definition.start() if definition else None], source):
+        with suppress(SyntaxError):  # that of the whole source is reported when it is executed
+            return _parse_source(part).imports
+    return []
+
+
+def _read_module(path: Path) -> tuple[bytes, list[Path]]:
+    """Return the content of `path`, and the files that it imports directly."""
+    source = path.read_bytes()
+    imports = _parse_imports(source)
+    return source, [file for statement in imports for file in _resolve_import(path, statement)]
+
+
+# A library module is hashed as it was first read, which is the version that this process runs.
+_read_library_module = cache(_read_module)
+
+
+def _read_plugin_sources(path: Path) -> dict[Path, bytes]:
+    """Return the content of `path` and of every file that it imports, directly or indirectly."""
+    sources = {}
+    pending_paths = [path]
+    for file in pending_paths:
+        if file not in sources:
+            read = _read_library_module if _is_library_source(file) else _read_module
+            sources[file], imported_paths = read(file)
+            pending_paths += imported_paths
+    return sources
+
+
+def _hash_sources(sources: Mapping[Path, bytes]) -> str:
+    return compute_sha256(b"".join(sources.values()))
+
+
+def hash_module_sources(path: Path) -> str:
+    """Return a hash of `path` and of every file that it imports."""
+    return _hash_sources(_read_plugin_sources(path))
+
+
+# ---- Compile cache -------------------------------------------------------------------------------
+
+_import_lock = threading.RLock()  # guards `numba.config` and the user packages
+
+
+def get_user_cache_directory() -> Path:
+    base_directory = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(base_directory) / "harness"
+
+
+@cache
+def _make_temporary_cache_directory() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="harness-")
+
+
+@cache
+def _find_compile_cache_root(source_directory: Path) -> Path | None:
+    """Return the first writable cache location. The last choice is deleted at exit."""
+    candidates = [source_directory / "__pycache__", get_user_cache_directory()]
+    if configured_directory := os.environ.get("NUMBA_CACHE_DIR"):
+        candidates.insert(0, Path(configured_directory).absolute())
+    for candidate in candidates:
+        root = candidate / "kernels"
+        with suppress(OSError):
+            root.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=root).close()
+            return root
+    with suppress(OSError):
+        return Path(_make_temporary_cache_directory().name)
+    return None
+
+
+class _NullCacheLocator:
+    """A Numba cache locator without storage. Without one, `cache=True` raises an exception."""
+
+    @classmethod
+    def from_function(cls, _function: object, _file_name: str) -> Self:
+        return cls()
+
+    def ensure_cache_path(self) -> None:
+        raise PermissionError("no cache directory is writable")
+
+    def get_cache_path(self) -> str:
+        return os.devnull
+
+    def get_source_stamp(self) -> None:
+        return None
+
+    def get_disambiguator(self) -> str:
+        return ""
+
+
+@contextmanager
+def _use_compile_cache(source_path: Path, *identity: str) -> Iterator[None]:
+    """Give the functions that are decorated in this block a cache directory for `identity`.
+
+    Numba invalidates a cache entry only when the function's own file changes. `identity` covers
+    the rest: the module name, and the hashes of the files that it imports or reads.
+    """
+    key = compute_sha256(repr((ENGINE_SHA256, numba.config.BOUNDSCHECK, identity)).encode())
+    if root := _find_compile_cache_root(source_path.parent):
+        option = "CACHE_DIR"
+        value = str(root / f"{source_path.stem}-{key[:16]}")
+    else:
+        option = "CACHE_LOCATOR_CLASSES"
+        value = f"{__name__}.{_NullCacheLocator.__name__}"
+    with _import_lock:
+        previous_value = getattr(numba.config, option)
+        setattr(numba.config, option, value)
+        try:
+            yield
+        finally:
+            setattr(numba.config, option, previous_value)
+
+
+class _RecoveringCache:
+    """Wraps a function's Numba cache, so that a corrupt or unwritable entry is a cache miss."""
+
+    def __init__(self, numba_cache: Any) -> None:
+        self._numba_cache = numba_cache
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._numba_cache, name)
+
+    def load_overload(self, signature: object, context: object) -> object:
+        # Numba's private API first: the public method imports the whole compiler, about 0.25 s.
+        with suppress(Exception):
+            import_module("numba.core.runtime").rtsys.initialize(context)
+            return self._numba_cache._load_overload(signature, context)
+        with suppress(Exception):
+            return self._numba_cache.load_overload(signature, context)
+        with suppress(OSError):
+            self._numba_cache.flush()
+        return None
+
+    def save_overload(self, signature: object, compile_result: object) -> None:
+        with suppress(OSError):
+            self._numba_cache.save_overload(signature, compile_result)
+
+
+def _enable_compile_cache(dispatcher: Any) -> None:
+    dispatcher.enable_caching()
+    with suppress(AttributeError):  # Numba's private API changed: its own cache stays in use
+        dispatcher._cache = _RecoveringCache(dispatcher._cache)
+
+
+def _cache_kernel(dispatcher: Any) -> None:
+    path = Path(inspect.getfile(inspect.unwrap(dispatcher))).resolve()
+    if dispatcher.__module__ == __name__ or _is_library_source(path):
+        # Skips Numba's search of all installed packages for extensions, which these do not use.
+        vars(dispatcher)["_compilation_chain_init_hook"] = lambda: None
+    if is_jitted(dispatcher) and path.is_file():
+        source_hash = "" if dispatcher.__module__ == __name__ else hash_module_sources(path)
+        with _use_compile_cache(path, dispatcher.__module__, source_hash):
+            _enable_compile_cache(dispatcher)
+
+
+for _engine_kernel in filter(is_jitted, list(globals().values())):
+    _cache_kernel(_engine_kernel)
+
+
+# ---- Plugin registry -----------------------------------------------------------------------------
+
+_USER_PACKAGE_PREFIX = "harness_user_"
+_POSSIBLE_MARK = re.compile(rb"@[\w.]*feature\b|\b(?:plugin|feature)\s*(?:\(|as\b)")
+
+
+def plugin[T](kind: str) -> Callable[[T], T]:
+    """Mark the one object that a file provides as a plugin of `kind`.
+
+    The registry finds the mark by parsing the file, so `kind` must be a string literal. The
+    plugin's name is the file's stem, without a `_KIND` suffix.
+    """
+
+    def mark(value: T) -> T:
+        if isinstance(value, FunctionType):  # tells a view from a feature where there is no file
+            vars(value)["plugin_kind"] = kind
+        return value
+
+    return mark
+
+
+def feature[F: Feature](function: F) -> F:
+    """Mark a gate feature: a function from `Contexts` to a column, or to a dict of columns."""
+    return function
+
+
+def _list_keyword_parameters(signature: inspect.Signature) -> list[inspect.Parameter]:
+    return [item for item in signature.parameters.values() if item.kind is item.KEYWORD_ONLY]
+
+
+@dataclass(frozen=True)
+class PluginKind[T]:
+    """A category of plugin.
+
+    Attributes:
+        name: the argument of `@plugin`.
+        directory: where the shipped plugins are, relative to ROOT.
+        protocol: what the marked object must implement.
+        user_directory: where users' plugins are, relative to the working directory.
+    """
+
+    name: str
+    directory: str
+    protocol: type
+    user_directory: str = "plugins"
+
+    def check_protocol(self, value: object) -> None:
+        """Raise TypeError unless `value` implements `protocol`."""
+        protocol = self.protocol
+        if protocol is click.Command:
+            if not isinstance(value, protocol):
+                raise TypeError(f"a {self.name} must be a click command, not {value!r}")
+        elif not is_protocol(protocol):
+            if not (isinstance(value, type) and issubclass(value, protocol)):
+                raise TypeError(f"a {self.name} must be a subclass of {protocol.__name__}")
+            if missing_names := sorted(getattr(value, "__abstractmethods__", ())):
+                raise TypeError(f"{value.__name__} must implement {', '.join(missing_names)}")
+        elif get_protocol_members(protocol) == {"__call__"}:
+            self._check_signature(value, protocol.__call__, f"a {self.name}", is_method=False)
+        else:
+            for name in sorted(get_protocol_members(protocol)):
+                method = getattr(value, name, None)
+                self._check_signature(method, getattr(protocol, name), f"method {name}", True)
+
+    @staticmethod
+    def _check_signature(function: Any, declaration: Any, subject: str, is_method: bool) -> None:
+        code = declaration.__code__
+        parameter_names = code.co_varnames[: code.co_argcount]
+        if not is_method:
+            parameter_names = parameter_names[1:]
+        try:
+            signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
+            keyword_names = [item.name for item in _list_keyword_parameters(signature)]
+            signature.bind(*parameter_names, **dict.fromkeys(keyword_names))
+        except TypeError as error:
+            expected = ", ".join(parameter_names)
+            raise TypeError(f"{subject} must be callable with ({expected}): {error}") from error
+
+
+class Output(Protocol):
+    """Writes files into the directory of a fitted cell."""
+
+    def __call__(
+        self, components: RunComponents, experiment: Experiment, directory: Path, /
+    ) -> None: ...
+
+
+FEATURE = PluginKind[Feature]("feature", "features", Feature, user_directory="features")
+VIEW = PluginKind[View]("view", "plugins/views", View)
+MODEL = PluginKind[type[Model]]("model", "plugins/models", Model)
+RECIPE = PluginKind[type[Experiment]]("recipe", "plugins/recipes", Experiment)
+UNIT = PluginKind[type[Unit]]("unit", "plugins/corpora/units", Unit)
+OUTPUT = PluginKind[Output]("output", "plugins/outputs", Output)
+
+
+class PluginLocation(NamedTuple):
+    path: Path
+    package_root: Path  # relative imports cannot leave this directory
+
+
+_opened_files: ContextVar[dict[str, bool] | None] = ContextVar("opened_files", default=None)
+
+
+def _record_opened_file(event: str, arguments: tuple[Any, ...]) -> None:
+    """Audit hook: record each file that plugin code opens, and whether it was written."""
+    if event != "open":
+        return
+    opened_files = _opened_files.get()
+    name, _, flags = arguments
+    if opened_files is not None and not isinstance(name, int):
+        path = os.path.abspath(os.fsdecode(name))
+        is_written = bool(flags & (os.O_WRONLY | os.O_RDWR))
+        opened_files[path] = opened_files.get(path, False) or is_written
+
+
+def _is_data_file(path: Path) -> bool:
+    if path.suffix in (".py", ".pyc", ".nbi", ".nbc") or path.parts[1] in ("dev", "proc", "sys"):
+        return False
+    return path.is_file() and not _is_installed_file(path)
+
+
+@dataclass(eq=False)
+class Plugin[T]:
+    """A loaded plugin.
+
+    Attributes:
+        value: the marked object.
+        sources: the content of its file, and of every file that it imports.
+        data_hashes: the SHA-256 of each other file that its code has read so far. A path under
+            `location.package_root` is relative to that directory.
+    """
+
+    kind: PluginKind[T]
+    name: str
+    location: PluginLocation
+    sources: dict[Path, bytes]
+    data_hashes: dict[str, str | None] = field(default_factory=dict)
+    value: T = field(init=False)
+
+    @property
+    def path(self) -> Path:
+        return self.location.path
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind.name} {self.name}"
+
+    @cached_property
+    def is_library(self) -> bool:
+        return _is_library_source(self.path)
+
+    @cached_property
+    def is_shipped(self) -> bool:
+        return self.path.parent == ROOT / self.kind.directory
+
+    @property
+    def is_inline(self) -> bool:
+        """Whether this is a function that the config contains, which has no file."""
+        return not self.sources
+
+    @property
+    def source_hash(self) -> str:
+        return _hash_sources(self.sources)
+
+    def find_changed_data_files(self, data_hashes: Mapping[str, str | None]) -> list[Path]:
+        """Return the files in `data_hashes` whose content is now different, or missing."""
+        expected = {self.location.package_root / name: sha for name, sha in data_hashes.items()}
+        return [path for path, sha256 in expected.items() if hash_file(path) != sha256]
+
+    @contextmanager
+    def supervise(self) -> Iterator[None]:
+        """Run this plugin's code: name its file in exceptions, and record the files it reads."""
+        opened_files: dict[str, bool] = {}
+        token = _opened_files.set(None if self.is_library else opened_files)
+        try:
+            yield
+        except HarnessError, MemoryError:
+            raise
+        except Exception as error:
+            raise HarnessError(f"{self.path}: {type(error).__name__}: {error}") from error
+        finally:
+            _opened_files.reset(token)
+        for name, is_written in opened_files.items():
+            if not is_written and _is_data_file(Path(name)):
+                self._record_data_file(Path(name))
+
+    def _record_data_file(self, path: Path) -> None:
+        root = self.location.package_root
+        name = str(path.relative_to(root) if path.is_relative_to(root) else path)
+        if name not in self.data_hashes:
+            self.data_hashes[name] = hash_file(path)
+
+
+class _UserModuleLoader(SourceFileLoader):
+    """Imports users' modules, without the bytecode cache, which misses edits within a second."""
+
+    @classmethod
+    def find_spec(
+        cls, name: str, search_path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not name.startswith(_USER_PACKAGE_PREFIX) or not search_path:
+            return None
+        return FileFinder(search_path[0], (cls, [".py"])).find_spec(name)
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+    def exec_module(self, module: ModuleType) -> None:
+        with _use_compile_cache(Path(self.path), module.__name__):
+            super().exec_module(module)
+
+
+@cache
+def _install_import_hooks() -> None:
+    sys.meta_path.insert(0, _UserModuleLoader)
+    sys.addaudithook(_record_opened_file)
+
+
+def _import_user_module(loaded: Plugin[Any], module_name: str) -> ModuleType:
+    """Execute a plugin in a new package, whose name depends on its location and its sources."""
+    _install_import_hooks()
+    identity = compute_sha256(repr((loaded.location, loaded.source_hash)).encode())
+    package_name = _USER_PACKAGE_PREFIX + identity[:16]
+    for name in list(sys.modules):
+        if name.startswith(package_name):
+            del sys.modules[name]
+    spec = ModuleSpec(package_name, None, is_package=True)
+    spec.submodule_search_locations = [str(loaded.location.package_root)]
+    sys.modules[package_name] = module_from_spec(spec)
+    with loaded.supervise():
+        module = import_module(f"{package_name}.{module_name}")
+
+    # The import may have extended `sys.path` or read data, which compiled functions can embed.
+    loaded.sources = _read_plugin_sources(loaded.path)
+    package = [item for name, item in list(sys.modules.items()) if name.startswith(package_name)]
+    identity = repr((package_name, loaded.source_hash, loaded.data_hashes))
+    with _use_compile_cache(loaded.path, identity):
+        for value in itertools.chain.from_iterable(vars(item).values() for item in package):
+            is_own_function = is_jitted(value) and value.__module__.startswith(package_name)
+            if is_own_function and value.stats.cache_path:
+                _enable_compile_cache(value)
+    return module
+
+
+def _unload_changed_modules(old: Mapping[Path, bytes], new: Mapping[Path, bytes]) -> None:
+    """Remove a plugin's local dependencies from `sys.modules` if any of them was edited."""
+    if old == new:
+        return
+    file_names = {str(path) for path in old if not path.is_relative_to(PLUGIN_ROOT)}
+    for name, module in list(sys.modules.items()):
+        file_name = inspect.getattr_static(module, "__file__", None)
+        if file_name in file_names and not name.startswith((_USER_PACKAGE_PREFIX, "__main__")):
+            del sys.modules[name]
+
+
+_loaded_plugins: dict[tuple[str, PluginLocation], Plugin[Any]] = {}
+
+
+def _load_plugin[T](kind: PluginKind[T], name: str, location: PluginLocation) -> Plugin[T]:
+    """Import a plugin, unless it is already loaded and its sources and data are unchanged."""
+    sources = _read_plugin_sources(location.path)
+    if previous := _loaded_plugins.get((kind.name, location)):
+        has_same_data = not previous.find_changed_data_files(previous.data_hashes)
+        if previous.sources == sources and has_same_data:
+            return previous
+        _unload_changed_modules(previous.sources, sources)
+
+    loaded = Plugin(kind, name, location, sources)
+    with loaded.supervise():
+        marks = _parse_source(sources[location.path]).marks
+    marked_names = {attribute for marked_kind, attribute in marks if marked_kind == kind.name}
+    if len(marked_names) != 1:
+        raise HarnessError(
+            f"{location.path} must mark exactly one {kind.name}, and marks {len(marked_names)}"
+        )
+    relative_path = location.path.relative_to(location.package_root)
+    module_name = ".".join(relative_path.with_suffix("").parts)
+    if loaded.is_library:
+        module = import_module(f"harness.plugins.{module_name}")
+    else:
+        with _import_lock:
+            module = _import_user_module(loaded, module_name)
+    with loaded.supervise():
+        loaded.value = getattr(module, marked_names.pop())
+        kind.check_protocol(loaded.value)
+    _loaded_plugins[kind.name, location] = loaded
+    return loaded
+
+
+@cache
+def _may_have_mark(source: bytes) -> bool:
+    return _POSSIBLE_MARK.search(source) is not None
+
+
+def _has_mark(path: Path, kind: PluginKind[Any]) -> bool:
+    """Return whether the file marks a plugin of `kind`, or has a syntax error and appears to."""
+    try:
+        source = path.read_bytes()
+    except OSError:  # for example, a dangling symbolic link
+        return False
+    if not _may_have_mark(source):
+        return False
+    try:
+        return any(marked_kind == kind.name for marked_kind, _ in _parse_source(source).marks)
+    except SyntaxError:
+        return b"harness" in source and kind.name.encode() in source
+
+
+def _wrap_function[T](kind: PluginKind[T], name: str, function: T) -> Plugin[T]:
+    loaded = Plugin(kind, name, PluginLocation(Path(f"<function {name}>"), Path.cwd()), {})
+    loaded.value = function
+    with loaded.supervise():
+        kind.check_protocol(function)
+    return loaded
+
+
+class Registry:
+    """Finds plugins in `directories`, then in the working directory, then among the shipped ones.
+
+    Attributes:
+        overrides: by `Plugin.key`, locations that take precedence over the search.
+        functions: by `Plugin.key`, inline plugins, which take precedence too.
+        loaded: by `Plugin.key`, the plugins that this registry has loaded.
+        shadowing_files: by `Plugin.key`, each loaded user file that replaces a shipped plugin.
+    """
+
+    def __init__(
+        self,
+        directories: Iterable[str | Path] = (),
+        overrides: Mapping[str, PluginLocation] = frozendict(),
+        functions: Mapping[str, Any] = frozendict(),
+    ) -> None:
+        self.functions = functions
+        self.directories = [Path(directory).resolve() for directory in directories]
+        self.overrides = overrides
+        self.loaded: dict[str, Plugin[Any]] = {}
+        self.shadowing_files: dict[str, str] = {}
+        self.cache = OnceCache()
+        for directory in self.directories:
+            if not directory.is_dir():
+                raise HarnessError(f"plugins.folders: {directory} is not a directory")
+
+    def _list_search_directories(self, kind: PluginKind[Any]) -> list[Path]:
+        directories = [
+            *self.directories,
+            (Path.cwd() / kind.user_directory).resolve(),
+            ROOT / kind.user_directory,
+            ROOT / kind.directory,
+        ]
+        return list(dict.fromkeys(directories))
+
+    @cache_per_owner
+    def _find_candidates(self, kind: PluginKind[Any]) -> dict[str, list[Path]]:
+        """Return the files that define each plugin name, highest precedence first."""
+        candidates = defaultdict(list)
+        for directory in self._list_search_directories(kind):
+            for path in sorted(directory.glob("[!_.]*.py")):
+                is_shipped = _is_library_source(path) and directory == ROOT / kind.directory
+                if is_shipped or _has_mark(path, kind):
+                    suffix = "" if kind is FEATURE else f"_{kind.name}"
+                    candidates[path.stem.removesuffix(suffix)].append(path)
+        return dict(candidates)
+
+    def find_plugins(self, kind: PluginKind[Any]) -> dict[str, Path]:
+        """Return the file of each plugin of `kind` by name, without importing any."""
+        return {name: paths[0] for name, paths in self._find_candidates(kind).items()}
+
+    def _locate_plugin(self, kind: PluginKind[Any], name: str) -> PluginLocation:
+        candidates = self._find_candidates(kind)
+        if name not in candidates:
+            for directory in self._list_search_directories(kind):
+                path = directory / f"{name}.py"
+                if not path.is_relative_to(PLUGIN_ROOT) and path.is_file():
+                    mark = "feature" if kind is FEATURE else f'plugin("{kind.name}")'
+                    raise HarnessError(f"{path} marks no {kind.name}: add @harness.{mark}")
+            raise make_unknown_name_error(kind.name, name, candidates)
+
+        path, *shadowed_paths = candidates[name]
+        for shadowed_path in shadowed_paths:
+            if shadowed_path.parent == path.parent:
+                raise HarnessError(f"{path} and {shadowed_path} both define {kind.name} '{name}'")
+            if shadowed_path.parent != ROOT / kind.directory:
+                continue
+            if hash_module_sources(path) == hash_module_sources(shadowed_path):
+                path = shadowed_path  # an installed harness that is run in its own checkout
+            else:
+                self.shadowing_files[f"{kind.name} {name}"] = str(path)
+        return PluginLocation(path, PLUGIN_ROOT if _is_library_source(path) else path.parent)
+
+    def load[T](self, kind: PluginKind[T], name: str) -> Plugin[T]:
+        key = f"{kind.name} {name}"
+        if key not in self.loaded and key in self.functions:
+            self.loaded[key] = _wrap_function(kind, name, self.functions[key])
+        elif key not in self.loaded:
+            location = self.overrides.get(key) or self._locate_plugin(kind, name)
+            self.loaded[key] = _load_plugin(kind, name, location)
+        return self.loaded[key]
+
+    def list_names(self, kind: PluginKind[Any]) -> list[str]:
+        """Return the sorted names of the files and the inline functions of `kind`."""
+        split_keys = (key.split(" ", 1) for key in self.functions)
+        function_names = {name for kind_name, name in split_keys if kind_name == kind.name}
+        return sorted(function_names | self.find_plugins(kind).keys())
+
+    def require_plugin_files(self, purpose: str) -> None:
+        """Raise HarnessError if a loaded plugin is an inline function."""
+        for loaded in self.loaded.values():
+            if loaded.is_inline:
+                mark = "feature" if loaded.kind is FEATURE else f'plugin("{loaded.kind.name}")'
+                raise HarnessError(
+                    f"{purpose} needs the {loaded.key} in a file: put the function, with its "
+                    f"imports and @harness.{mark}, in {loaded.kind.user_directory}/{loaded.name}.py"
+                    f', and name it "{loaded.name}" in the config'
+                )
+
+    def get_data_hashes(self) -> dict[str, dict[str, str | None]]:
+        """Return `Plugin.data_hashes` by `Plugin.key`, for the plugins that have read a file."""
+        return {key: item.data_hashes for key, item in self.loaded.items() if item.data_hashes}
+
+    def find_changed_data_files(
+        self, data_hashes: Mapping[str, Mapping[str, str | None]]
+    ) -> list[Path]:
+        """Return the files that differ from an earlier result of `get_data_hashes`."""
+        return [
+            path
+            for key, loaded in self.loaded.items()
+            for path in loaded.find_changed_data_files(data_hashes.get(key, {}))
+        ]
+
+
+class BoundPlugin[T](NamedTuple):
+    """A plugin with its keyword arguments, which are JSON so that this can be a cache key."""
+
+    loaded: Plugin[T]
+    arguments_json: str
+
+    @classmethod
+    def load(cls, registry: Registry, kind: PluginKind[T], name: str, tables: Config) -> Self:
+        """`tables` has the arguments by plugin name, as `[features]` does."""
+        return cls(registry.load(kind, name), json.dumps(tables.get(name, {})))
+
+    def call(self, subject: object) -> Any:
+        return cast(Any, self.loaded.value)(subject, **json.loads(self.arguments_json))
+
+
+# ---- Config --------------------------------------------------------------------------------------
+
+MAX_GRID_CELLS = 1_000
+DEFAULTS_FILE = PLUGIN_ROOT / "defaults.toml"
+
+type ConfigSource = str | Path | Config  # a TOML file, or its content as a dict
+
+
+class PathOrName(str):
+    """The kind of a setting that is a path if such a file exists, and otherwise a name."""
+
+
+class InlineValue(str):
+    """A function or a text in a config. It is stored as its label, so `value` is then lost."""
+
+    value: Any
+
+    @classmethod
+    def wrap(cls, label: str, value: Any) -> Self:
+        wrapped = cls(label)
+        wrapped.value = value
+        return wrapped
+
+    def __deepcopy__(self, _memo: object) -> Self:
+        return self
+
+
+class Setting(NamedTuple):
+    """The type and constraints of one config key.
+
+    Attributes:
+        kind: the value's type. `Path` accepts a string, and `float` also accepts an int.
+        default: the value if the key is absent; with None, the key stays absent.
+        choices: the valid strings, if restricted.
+        low, high: the inclusive range of a number.
+        many: whether the value is a list. A single value is then read as a list of one.
+    """
+
+    kind: type
+    default: Any = None
+    choices: tuple[str, ...] = ()
+    low: float = -math.inf
+    high: float = math.inf
+    many: bool = False
+
+    def check(self, key: str, value: Any) -> Any:
+        """Return `value`, as a list if `many`. Raise HarnessError, naming `key`, if invalid."""
+        if self.many:
+            item_setting = self._replace(many=False)
+            items = value if type(value) is list else [value]
+            return [item_setting.check(key, item) for item in items]
+        value_type: Any = str if self.kind in (Path, PathOrName) else self.kind
+        actual_type = str if isinstance(value, InlineValue) else type(value)
+        if actual_type is not value_type and (actual_type, value_type) != (int, float):
+            raise HarnessError(f"{key} must be of type {value_type.__name__}, not {value!r}")
+        if self.choices and value not in self.choices:
+            raise make_unknown_name_error(key, value, self.choices)
+        if self.kind in (int, float) and not self.low <= value <= self.high:
+            raise HarnessError(f"{key} must be from {self.low:,} to {self.high:,}, not {value:,}")
+        return value
+
+
+type Schema = Mapping[str, Mapping[str, Setting]]  # by table, then by key
+
+CORPUS_PARTS = ("train", "valid", "heldout")
+PLUGIN_SETTINGS = {
+    "folders": Setting(Path, [], many=True),
+    "inline": Setting(str, many=True),  # filled in by `read_config`
+}
+
+# `[features.NAME]` has the parameters of a plugin that `model.features` enables; likewise views.
+# Until a config is resolved, "features.NAME" is the name of one table.
+KIND_NAME_BY_TABLE = {"features": "feature", "views": "view"}
+RUN_SETTINGS: Schema = {
+    "corpus": {
+        "path": Setting(Path, many=True),
+        "train": Setting(Path, many=True),
+        "valid": Setting(Path, many=True),
+        "heldout": Setting(Path, many=True),
+        "text": Setting(str, many=True),
+        "builtin": Setting(str, choices=("python-docs",)),
+        "encoding": Setting(str, "utf-8"),
+        "unit": Setting(str, "char"),
+        "tokenizer": Setting(PathOrName),
+        "dtype": Setting(str, choices=("uint8", "uint16", "uint32", "int16", "int32", "int64")),
+        "keep_blank_lines": Setting(bool),
+        "vocabulary": Setting(str, "open", ("open", "closed")),
+        "min_count": Setting(int, low=1),
+        "word_list": Setting(Path),
+    },
+    "split": {
+        "ranges": Setting(list),
+        "tail": Setting(float, low=0, high=1),
+        "ratio": Setting(float, low=0, high=1),
+        "chunks": Setting(int, low=1, high=100_000),
+        "seed": Setting(int, low=0),
+    },
+    "model": {
+        "depth": Setting(int, 8, low=0, high=MAX_DEPTH),
+        "features": Setting(str, [], many=True),
+        "gate": Setting(str, "linear"),
+        "baselines": Setting(str, [], many=True),
+    },
+    "fit": {
+        "recipe": Setting(str, "crossfit"),
+        "max_positions": Setting(int, low=1),
+        "folds": Setting(int, low=3, high=1_000),
+        "block": Setting(int, 4_000, low=1, high=MAX_TOKENS),
+        "min_blocks": Setting(int, low=1),
+        "seed": Setting(int, 0, low=0),
+    },
+    "output": {
+        "save": Setting(str, [], many=True),
+        "heldout": Setting(bool, True),
+    },
+    "plugins": PLUGIN_SETTINGS,
+}
+
+
+def read_config(
+    source: ConfigSource, overrides: Iterable[str] = (), schema: Schema = RUN_SETTINGS
+) -> Config:
+    """Return the config with absolute paths and the `KEY=VALUE` overrides, not yet validated."""
+    if isinstance(source, dict):
+        config = _normalize_tables(copy.deepcopy(source), Path.cwd(), schema)
+    else:
+        path = Path(source)
+        config = _normalize_tables(_read_toml(path), path.absolute().parent, schema)
+
+    overridden_keys = []
+    for override in overrides:
+        table, name, value = _parse_override(override)
+        change = _normalize_tables({table: {name: value} if name else value}, Path.cwd(), schema)
+        if name:
+            config[table] = config.get(table, {}) | change[table]
+        else:
+            config = {key: item for key, item in config.items() if not _is_within(key, table)}
+            config |= change
+        _remove_grid_axes(config.get("grid", {}), change, "" if name else table)
+        if name and table != "grid":
+            overridden_keys.append((table, name))
+    for table, name in overridden_keys:
+        _override_table_axis(config, table, name)
+    return _label_inline_values(config)
+
+
+def _split_key(key: str) -> tuple[str, str]:
+    """Split `table.name`. The name is empty if `key` is a whole table."""
+    table, _, name = key.partition(".")
+    if table in KIND_NAME_BY_TABLE and name:
+        plugin_name, _, name = name.partition(".")
+        table += f".{plugin_name}"
+    return table, name
+
+
+def _is_within(key: str, prefix: str) -> bool:
+    return key == prefix or key.startswith(f"{prefix}.")
+
+
+_TEXT_LABEL = re.compile(r"<text [0-9a-f]{16}>")
+
+
+def _label_inline_values(config: Config) -> Config:
+    """Replace each function with a name, and each `corpus.text` with a label, also in the grid."""
+    functions = {str(label): label.value for label in _list_inline_functions(config)}
+
+    def name_function(function: Any, kind_name: str) -> str:
+        base_name = re.sub(r"\W", "", getattr(function, "__name__", "function"))
+        names = itertools.chain([base_name], (f"{base_name}_{n}" for n in itertools.count(2)))
+        return next(
+            name
+            for name in names
+            if functions.setdefault(f"{kind_name} {name}", function) is function
+        )
+
+    def convert(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {name: convert(item, f"{key}.{name}") for name, item in value.items()}
+        if isinstance(value, list):
+            return [convert(item, key) for item in value]
+        parent_key, _, name = key.rpartition(".")
+        if parent_key.endswith(".model") and name in KIND_NAME_BY_TABLE and callable(value):
+            return name_function(value, KIND_NAME_BY_TABLE[name])
+        if key.endswith(".corpus.text") and type(value) is str and not _TEXT_LABEL.fullmatch(value):
+            checksum = compute_sha256(value.encode(errors="surrogatepass"))
+            return InlineValue.wrap(f"<text {checksum[:16]}>", value)
+        return value
+
+    config = convert(config, "")
+    if functions:
+        labels = [InlineValue.wrap(key, function) for key, function in functions.items()]
+        config["plugins"] = config.get("plugins", {}) | {"inline": labels}
+    return config
+
+
+def _list_inline_functions(config: Config) -> list[InlineValue]:
+    labels = PLUGIN_SETTINGS["inline"].check(
+        "plugins.inline", config.get("plugins", {}).get("inline", [])
+    )
+    return [label for label in labels if isinstance(label, InlineValue)]
+
+
+def _read_toml(path: Path) -> Config:
+    text = decode_text(path.read_bytes(), path, "utf-8", "save it as UTF-8")
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        line = text.split("\n")[error.lineno - 1]
+        raise HarnessError(f"{path}: {error}: {line[:80]!r}") from error  # repr shows invisibles
+
+
+def _parse_override(override: str) -> tuple[str, str, Any]:
+    """Split `table.name=value`. The name is empty if the override sets a whole table."""
+    key, separator, text = (part.strip() for part in override.partition("="))
+    if not separator:
+        raise HarnessError(f"--set {override}: expected KEY=VALUE")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError as error:
+        if text.startswith(("[", "{", '"')):
+            raise HarnessError(f"--set {override}: the value is not TOML: {error}") from error
+        value = text
+    table, name = _split_key(key.replace('"', ""))
+    return table, name, value
+
+
+def _remove_grid_axes(grid: Config, change: Config, replaced_table: str) -> None:
+    """Delete the axes of the keys that `change` sets, and the axis of all of `replaced_table`."""
+    grid.pop(replaced_table, None)
+    for table, entries in change.items():
+        for name in entries:
+            grid.pop(f"{table}.{name}", None)
+
+
+def _override_table_axis(config: Config, table: str, name: str) -> None:
+    """Copy `config[table][name]` into each table of a whole-table axis, and drop duplicates."""
+    axis = config.get("grid", {}).get(table)
+    if not isinstance(axis, list) or name not in config[table]:
+        return
+    distinct_tables = []
+    for entries in axis:
+        overridden = entries | {name: config[table][name]}
+        if overridden not in distinct_tables:
+            distinct_tables.append(overridden)
+    config["grid"][table] = distinct_tables
+
+
+def _make_absolute(value: Any, directory: Path, kind: type) -> Any:
+    if isinstance(value, list):
+        return [_make_absolute(item, directory, kind) for item in value]
+    if isinstance(value, str | Path) and Path(value) != STANDARD_STREAM:
+        path = os.path.normpath(directory / os.path.expanduser(value))
+        is_path = kind is Path or path.endswith(".json") or os.path.exists(path)
+        return path if is_path else str(value)
+    return value
+
+
+def _flatten_parameter_tables(config: Config) -> Config:
+    """Replace `config["features"][NAME]` with `config["features.NAME"]`, in place."""
+    for table in KIND_NAME_BY_TABLE:
+        if isinstance(config.get(table), dict):
+            for name, entries in config.pop(table).items():
+                if not isinstance(entries, dict):
+                    raise HarnessError(
+                        f"{table}.{name} must be a table of that plugin's parameters"
+                    )
+                config[f"{table}.{name}"] = entries | config.get(f"{table}.{name}", {})
+    return config
+
+
+def _normalize_tables(config: Config, directory: Path, schema: Schema) -> Config:
+    """Resolve the paths in `config` against `directory` and flatten its grid keys, in place."""
+    _flatten_parameter_tables(config)
+    for table, entries in config.items():
+        if not isinstance(entries, dict):
+            raise HarnessError(f"'{table}' must be a table, or a key in one such as model.depth")
+        if table == "grid":
+            _normalize_grid(entries, directory, schema)
+            continue
+        for name, setting in schema.get(table, {}).items():
+            if setting.kind in (Path, PathOrName) and name in entries:
+                entries[name] = _make_absolute(entries[name], directory, setting.kind)
+    return config
+
+
+def _normalize_grid(grid: Config, directory: Path, schema: Schema) -> None:
+    # TOML nests a dotted key that has no quotes.
+    while nested_keys := [key for key, value in grid.items() if isinstance(value, dict)]:
+        for key in nested_keys:
+            grid.update({f"{key}.{name}": axis for name, axis in grid.pop(key).items()})
+    for key, axis in grid.items():
+        table, name = _split_key(key)
+        if name:
+            grid[key] = _normalize_tables({table: {name: axis}}, directory, schema)[table][name]
+        elif isinstance(axis, list):
+            for entries in axis:
+                _normalize_tables({table: entries}, directory, schema)
+
+
+def validate_config(config: Config, schema: Schema) -> Config:
+    """Check every table and key of `config` against `schema`, and return it with the defaults."""
+    for table, entries in config.items():
+        if table not in schema:
+            raise make_unknown_name_error("table", table, schema)
+        for key in entries:
+            if key not in schema[table]:
+                likely_tables = [other for other in schema if key in schema[other]] or [table]
+                valid_keys = [f"{item}.{name}" for item in likely_tables for name in schema[item]]
+                raise make_unknown_name_error("key", f"{table}.{key}", valid_keys)
+
+    validated: Config = {table: {} for table in schema}
+    for table, settings in schema.items():
+        for key, setting in settings.items():
+            value = config.get(table, {}).get(key, setting.default)
+            if value is not None:
+                validated[table][key] = setting.check(f"{table}.{key}", value)
+    return validated
+
+
+def make_registry(config: Config) -> Registry:
+    """Return a registry for the `[plugins]` table of `config`."""
+    tables = validate_config({"plugins": config.get("plugins", {})}, {"plugins": PLUGIN_SETTINGS})
+    functions = {str(label): label.value for label in _list_inline_functions(config)}
+    return Registry(tables["plugins"]["folders"], functions=functions)
+
+
+@cache
+def read_plugin_defaults(section: str) -> Config:
+    """Return a section of DEFAULTS_FILE, which names plugins. The engine runs without it."""
+    return _read_toml(DEFAULTS_FILE)[section] if DEFAULTS_FILE.exists() else {}
+
+
+def load_extension[T: Callable[..., Any]](default: T) -> T:
+    """Return what DEFAULTS_FILE substitutes for the engine's `default`, or `default` itself."""
+    name = read_plugin_defaults("extensions").get(default.__name__)
+    return pkgutil.resolve_name(name) if name else default
+
+
+def _build_run_schema() -> dict[str, Mapping[str, Setting]]:
+    """Extend RUN_SETTINGS with the keys and choices that plugins add to its tables."""
+    registry = Registry()
+    reader_settings = load_extension(CorpusReader).list_settings(registry)
+    corpus_settings = {**RUN_SETTINGS["corpus"], **reader_settings}
+    unit_names = (*_BUILTIN_UNITS, *registry.find_plugins(UNIT))
+    corpus_settings["unit"] = corpus_settings["unit"]._replace(choices=unit_names)
+
+    model_settings = dict(RUN_SETTINGS["model"])
+    for key, default in read_plugin_defaults("config").get("model", {}).items():
+        is_list = isinstance(default, list)
+        model_settings.setdefault(key, Setting(str if is_list else type(default), many=is_list))
+    return {**RUN_SETTINGS, "corpus": corpus_settings, "model": model_settings}
+
+
+def _derive_setting(annotation: Any) -> Setting | None:
+    """Return the setting that accepts values of this type, or None if TOML cannot express it."""
+    origin = get_origin(annotation)
+    arguments = tuple(item for item in get_args(annotation) if item is not NoneType)
+    if annotation in (bool, int, float, str):
+        return Setting(annotation)
+    if origin is Literal and all(isinstance(item, str) for item in arguments):
+        return Setting(str, choices=arguments)
+    if origin is Union and set(arguments) == {int, float}:
+        return Setting(float)
+    if origin in (Union, list, Sequence) and len(arguments) == 1:
+        inner = _derive_setting(arguments[0])
+        return inner and inner._replace(many=inner.many or origin is not Union)
+    return None
+
+
+def _derive_parameter_settings(loaded: Plugin[Any]) -> dict[str, Setting]:
+    """Return a setting for each keyword-only parameter, by its annotation or else its default."""
+    signature = inspect.signature(loaded.value, annotation_format=Format.FORWARDREF)
+    settings = {}
+    for parameter in _list_keyword_parameters(signature):
+        annotation = parameter.annotation
+        if annotation is parameter.empty:
+            annotation = type(parameter.default)
+        elif isinstance(annotation, str):
+            namespace = getattr(loaded.value, "__globals__", {})
+            annotation = ForwardRef(annotation).evaluate(
+                globals=namespace, format=Format.FORWARDREF
+            )
+        if setting := _derive_setting(annotation):
+            with suppress(HarnessError):  # there is no default, or TOML cannot express it
+                setting = setting._replace(default=setting.check("", parameter.default))
+            settings[parameter.name] = setting
+    return settings
+
+
+def _build_parameter_schema(config: Config, model_table: Config, registry: Registry) -> Schema:
+    """Return the tables of the features and views that are enabled or configured."""
+    kinds: dict[str, PluginKind[Any]] = {"features": FEATURE, "views": VIEW}
+    schema = {}
+    for table, kind in kinds.items():
+        names = [name.partition(".")[0] for name in model_table.get(table, [])]
+        names += [key.partition(".")[2] for key in config if key.startswith(f"{table}.")]
+        for name in names:
+            schema[f"{table}.{name}"] = _derive_parameter_settings(registry.load(kind, name))
+    return schema
+
+
+def _nest_parameter_tables(config: Config) -> Config:
+    nested: Config = {}
+    for key, entries in config.items():
+        table, _, plugin_name = key.partition(".")
+        if not plugin_name:
+            nested[table] = entries
+        elif entries:
+            nested.setdefault(table, {})[plugin_name] = entries
+    return nested
+
+
+def list_unused_parameter_tables(config: Config) -> list[tuple[str, str]]:
+    """Return (table, plugin name) for each plugin that has parameters but is not enabled."""
+    return [
+        (table, name)
+        for table in KIND_NAME_BY_TABLE
+        for name in config.get(table, {})
+        if not any(_is_within(enabled, name) for enabled in config["model"].get(table, []))
+    ]
+
+
+def resolve_config(config: Config) -> Config:
+    """Validate the config of one cell, and fill in its defaults.
+
+    A model plugin's own settings are in the table that has its name.
+    """
+    registry = make_registry(config)
+    schema = _build_run_schema()
+    config = _flatten_parameter_tables(dict(config))
+    for table, defaults in read_plugin_defaults("config").items():
+        config = config | {table: defaults | config.get(table, {})}
+    for key, unit_name in read_plugin_defaults("unit_by_key").items():
+        if key in config.get("corpus", {}):
+            config = config | {"corpus": config["corpus"] | {"unit": unit_name}}
+
+    model_table = validate_config({"model": config.get("model", {})}, schema)["model"]
+    gate_name = model_table["gate"]
+    model_names = registry.find_plugins(MODEL).keys()
+    Setting(str, choices=("linear", "none", *model_names)).check("model.gate", gate_name)
+    used_names = [*model_table["baselines"], *(model_names & {gate_name, *config})]
+    model_types = {name: registry.load(MODEL, name).value for name in used_names}
+    schema |= {name: model.settings for name, model in model_types.items() if model.settings}
+    table_names = {*schema, *model_names, *KIND_NAME_BY_TABLE, "grid"}
+    schema |= _build_parameter_schema(config, model_table, registry)
+    if unknown_tables := config.keys() - schema.keys():
+        raise make_unknown_name_error("table", min(unknown_tables), table_names)
+
+    resolved = validate_config(config, dict(sorted(schema.items())))
+    recipe_names = ("crossfit", *registry.find_plugins(RECIPE))
+    Setting(str, choices=recipe_names).check("fit.recipe", resolved["fit"]["recipe"])
+    gate_type = model_types.get(gate_name, LinearGate)
+    resolved["fit"].setdefault("max_positions", gate_type.max_positions)
+    return _nest_parameter_tables(resolved)
+
+
+class GridCell(NamedTuple):
+    """One combination of a grid: its value on each axis, and its resolved config."""
+
+    varied: dict[str, Any]
+    config: Config
+
+
+def expand_grid(config: Config, resolve: Callable[[Config], Config]) -> list[GridCell]:
+    """Remove `[grid]` from `config`, and return one resolved cell for each combination."""
+    grid = config.pop("grid", {})
+    for key, axis in grid.items():
+        if not isinstance(axis, list) or not axis:
+            raise HarnessError(f'grid."{key}" must be a list of values to try')
+    cell_count = math.prod(len(axis) for axis in grid.values())
+    if cell_count > MAX_GRID_CELLS:
+        raise HarnessError(
+            f"[grid] has {cell_count:,} cells, and the limit is {MAX_GRID_CELLS:,}: split the grid"
+        )
+
+    cells = []
+    for values in itertools.product(*grid.values()):
+        varied = dict(zip(grid, values, strict=True))
+        whole_tables = {key: value for key, value in varied.items() if not _split_key(key)[1]}
+        cell_config = config | whole_tables
+        for key, value in varied.items():
+            table, name = _split_key(key)
+            if name:
+                cell_config[table] = cell_config.get(table, {}) | {name: value}
+        cells.append(GridCell(varied, resolve(cell_config)))
+    return cells
+
+
+def load_cells(source: ConfigSource, overrides: Iterable[str] = ()) -> list[GridCell]:
+    """Return one cell for each combination of the config's `[grid]`."""
+    cells = expand_grid(read_config(source, overrides), resolve_config)
+    unused_tables = [set(list_unused_parameter_tables(cell.config)) for cell in cells]
+    for table, name in sorted(set.intersection(*unused_tables)):
+        log.warning("[%s.%s] has no effect: model.%s does not have it", table, name, table)
+    return cells
+
+
+# ---- Plain-text corpus ---------------------------------------------------------------------------
+
+DEFAULT_HELDOUT_SHARE = 0.05
+DEFAULT_HELDOUT_CHUNKS = 10
+MIN_TRAIN_TOKENS = 8
+MAX_VOCABULARY_SIZE = 2_000_000
+_BUILTIN_UNITS = {"char": CharacterUnit, "byte": ByteUnit}
+_VOCABULARY_KEYS = ("word_list", "min_count")
+_UNIT_SPECIFIC_KEYS = ("tokenizer", "dtype", *_VOCABULARY_KEYS)
+
+
+_ENCODING_REMEDY = 'set the `encoding` key or option, for example to "latin-1" or "utf-16"'
+
+
+class DecodingError(HarnessError):
+    """A file is not text in the given encoding."""
+
+
+@contextmanager
+def explain_decoding_errors(
+    name: object, encoding: str, remedy: str = _ENCODING_REMEDY
+) -> Iterator[None]:
+    try:
+        yield
+    except (UnicodeError, LookupError) as error:
+        raise DecodingError(f"{name} is not {encoding} text ({error}): {remedy}") from error
+
+
+def reject_nul_characters(text: str) -> str:
+    """Return `text`. A NUL means that UTF-16 or binary data happened to decode."""
+    if "\0" in text:
+        raise UnicodeError("it has NUL characters")
+    return text
+
+
+def decode_text(data: bytes, name: object, encoding: str, remedy: str = _ENCODING_REMEDY) -> str:
+    """Decode the file `name` with universal newlines, and without a byte order mark."""
+    with explain_decoding_errors(name, encoding, remedy):
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
+        return reject_nul_characters(text).removeprefix("\ufeff")
+
+
+class DocumentId(NamedTuple):
+    file_name: str
+    number: int | None = None  # of the line or row, if the file has several documents
+
+    def __str__(self) -> str:
+        return self.file_name if self.number is None else f"{self.file_name}:{self.number}"
+
+
+type Documents = dict[DocumentId, Document]
+
+
+def name_documents(file_name: str, documents: list[Document]) -> Documents:
+    if len(documents) == 1:
+        return {DocumentId(file_name): documents[0]}
+    return {DocumentId(file_name, row): item for row, item in enumerate(documents, 1)}
+
+
+def _load_unit_type(name: str, registry: Registry) -> type[Unit]:
+    return _BUILTIN_UNITS.get(name) or registry.load(UNIT, name).value
+
+
+def _configure_unit(corpus_config: Config, registry: Registry) -> Unit:
+    unit_type = _load_unit_type(corpus_config["unit"], registry)
+    is_closed = corpus_config["vocabulary"] == "closed"
+    for key in _UNIT_SPECIFIC_KEYS:
+        if key in corpus_config and key not in unit_type.optional_keys:
+            unit_name = corpus_config["unit"]
+            raise InvalidCombinationError(f'corpus.{key} does not apply to unit "{unit_name}"')
+        if key in corpus_config and key in _VOCABULARY_KEYS and is_closed:
+            raise InvalidCombinationError(f"corpus.{key} needs an open corpus.vocabulary")
+    return unit_type.from_config(corpus_config)
+
+
+def _validate_ranges(ranges: list[Any], length: int) -> list[list[int]]:
+    for pair in ranges:
+        if type(pair) is not list or list(map(type, pair)) != [int, int]:
+            raise HarnessError(f"split.ranges must contain [start, stop] pairs, not {pair!r}")
+        if not 0 <= pair[0] < pair[1] <= length:
+            raise HarnessError(f"split.ranges: {pair} is not inside the corpus, [0, {length}]")
+    for first, second in itertools.pairwise(sorted(ranges)):
+        if first[1] > second[0]:
+            raise HarnessError(f"split.ranges: {first} and {second} overlap")
+    return sorted(ranges)
+
+
+def _compute_heldout_ranges(split: Config, length: int) -> list[list[int]]:
+    """Return the sorted [start, stop) offsets that `split` holds out of `length` tokens."""
+    if split.keys() <= {"tail"}:
+        tail_length = round(length * split.get("tail", DEFAULT_HELDOUT_SHARE))
+        return [[length - tail_length, length]]
+    if split.keys() <= {"ratio", "chunks", "seed"}:
+        chunk_count = split.get("chunks", DEFAULT_HELDOUT_CHUNKS)
+        chunk_length = int(length * split.get("ratio", DEFAULT_HELDOUT_SHARE) / chunk_count)
+        train_length = length - chunk_length * chunk_count
+        generator = random.Random(split.get("seed", 0))
+        train_offsets = sorted(generator.randint(0, train_length) for _ in range(chunk_count))
+        starts = [offset + index * chunk_length for index, offset in enumerate(train_offsets)]
+        return [[start, start + chunk_length] for start in starts]
+    if split.keys() != {"ranges"}:
+        raise HarnessError("[split] takes only one of: ranges; tail; ratio, chunks and seed")
+    return _validate_ranges(split["ranges"], length)
+
+
+def _split_documents(
+    documents: Documents, split: Config, unit: Unit
+) -> tuple[Documents, Documents]:
+    """Return the train and the held-out part of each document, omitting empty parts."""
+    offset_unit = Unit() if "ranges" in split else unit  # `ranges` counts characters, not words
+    token_offsets = {name: offset_unit.find_token_offsets(item) for name, item in documents.items()}
+    token_count = sum(len(offsets) - 1 for offsets in token_offsets.values())
+    cut_indices = list(itertools.chain.from_iterable(_compute_heldout_ranges(split, token_count)))
+
+    train: Documents = {}
+    heldout: Documents = {}
+    first_index = 0
+    for name, document in documents.items():
+        offsets = token_offsets[name]
+        stop_index = first_index + len(offsets) - 1
+        first_cut = bisect.bisect_right(cut_indices, first_index)
+        inner_cuts = cut_indices[first_cut : bisect.bisect_left(cut_indices, stop_index)]
+        edges = [0, *(offsets[index - first_index] for index in inner_cuts), len(document)]
+        pieces: list[Any] = [document[start:stop] for start, stop in itertools.pairwise(edges)]
+        first_part, second_part = (heldout, train) if first_cut % 2 else (train, heldout)
+        for part, part_pieces in ((first_part, pieces[::2]), (second_part, pieces[1::2])):
+            if non_empty_pieces := [piece for piece in part_pieces if len(piece)]:
+                part[name] = _join_pieces(non_empty_pieces)
+        first_index = stop_index
+    return train, heldout
+
+
+def _join_pieces(pieces: list[Any]) -> Document:
+    if len(pieces) == 1:
+        return pieces[0]
+    return "".join(pieces) if isinstance(pieces[0], str) else np.concatenate(pieces)
+
+
+class CorpusReader:
+    """Reads each path of a `[corpus]` table as plain text. Its extension reads all other files.
+
+    Attributes:
+        checksums: the SHA-256 of each file that has been read, by path.
+        source_hash: identifies the code that reads them, other than the engine.
+    """
+
+    def __init__(self, unit: Unit, corpus_config: Config, registry: Registry) -> None:
+        self.unit = unit
+        self.corpus_config = corpus_config
+        self.registry = registry
+        self.checksums: dict[str, str] = {}
+        self.source_hash = ""
+
+    @staticmethod
+    def list_settings(registry: Registry) -> dict[str, Setting]:
+        """Return the keys that this class adds to `[corpus]`."""
+        return {}
+
+    def read_files(self, key: str) -> Documents:
+        """Read the files that `corpus_config[key]` names."""
+        documents: Documents = {}
+        for name in self.corpus_config[key]:
+            data = Path(name).read_bytes()
+            self.checksums[name] = compute_sha256(data)
+            parsed = self.unit.parse_file(data, name, self.corpus_config["encoding"])
+            documents |= name_documents(name, parsed)
+        return documents
+
+    def remove_copies(self, documents: Documents, parts: dict[str, Documents]) -> list[str]:
+        """Delete from `parts` the documents that must not be scored, and return their names."""
+        return []
+
+    def _convert_inline_texts(self, labels: list[str]) -> Documents:
+        documents = {}
+        for number, label in enumerate(labels, 1):
+            if not isinstance(label, InlineValue):
+                raise HarnessError(f"corpus.text is only the label {label}: give the text itself")
+            name = str(label) if len(labels) == 1 else f"corpus.text[{number - 1}]"
+            self.checksums[name] = compute_sha256(label.value.encode(errors="surrogatepass"))
+            documents[DocumentId(name)] = self.unit.convert_record(label.value)
+        return documents
+
+    def read_parts(self, split: Config) -> tuple[dict[str, Documents], list[str]]:
+        """Return the documents of each of CORPUS_PARTS that exists, and the names of copies."""
+        config = self.corpus_config
+        match sorted(config.keys() & {"path", "train", "heldout", "text", "builtin"}):
+            case ["heldout", "train"] if not split:
+                train = self.read_files("train")
+                heldout = self.read_files("heldout")
+                documents = train | heldout
+            case ["path"]:
+                documents = self.read_files("path")
+            case ["builtin"]:
+                text = InlineValue.wrap(config["builtin"], "\n".join(python_docs.values()))
+                documents = self._convert_inline_texts([text])
+            case ["text"]:
+                documents = self._convert_inline_texts(config["text"])
+            case given_keys:
+                raise HarnessError(
+                    "[corpus] needs one of: path; train and heldout, with an empty [split]; text; "
+                    f"builtin. It has: {', '.join(given_keys) or 'none of them'}"
+                )
+        if "train" not in config:
+            train, heldout = _split_documents(documents, split, self.unit)
+        parts = {"train": train}
+        if "valid" in config:
+            parts["valid"] = self.read_files("valid")
+            documents = documents | parts["valid"]
+        parts["heldout"] = heldout
+        return parts, self.remove_copies(documents, parts)
+
+
+def _require_enough_tokens(texts: Mapping[str, Text], corpus_name: str) -> None:
+    is_empty = not any(text.target_count for text in texts.values())
+    for part, text in texts.items():
+        min_count = MIN_TRAIN_TOKENS if part == "train" else 1
+        if text.target_count < min_count:
+            raise HarnessError(
+                f"{corpus_name}: the corpus is {'empty' if is_empty else 'too short'}: {part} has "
+                f"{text.target_count} tokens, and needs {min_count}"
+            )
+
+
+def read_corpus(corpus_config: Config, split: Config) -> Corpus:
+    """Read, split and tokenise the corpus of the resolved `[corpus]` and `[split]` tables."""
+    registry = Registry()
+    unit = _configure_unit(corpus_config, registry)
+    reader = load_extension(CorpusReader)(unit, corpus_config, registry)
+    parts, duplicate_names = reader.read_parts(split)
+    heldout_files = list(dict.fromkeys(name.file_name for name in parts["heldout"]))
+    coded = {name: unit.encode_documents(list(parts.pop(name).values())) for name in list(parts)}
+
+    symbols, is_open = unit.select_symbols(list(coded.values()), corpus_config)
+    corpus_name = format_names(list(reader.checksums))
+    if len(symbols) > MAX_VOCABULARY_SIZE:
+        raise HarnessError(
+            f"{corpus_name}: {len(symbols):,} distinct tokens, and the limit is "
+            f"{MAX_VOCABULARY_SIZE:,}: set corpus.min_count, or use a smaller corpus.unit"
+        )
+    vocabulary = Vocabulary(corpus_config["unit"], symbols, is_open, unit.options)
+    other_parts = [item for item in coded.values() if item.symbols is not symbols]
+    ids = vocabulary.select_ids([symbol for item in other_parts for symbol in item.symbols])
+    texts = {name: vocabulary.convert_codes(item, ids) for name, item in coded.items()}
+    _require_enough_tokens(texts, corpus_name)
+    files = "1 file" if len(reader.checksums) == 1 else f"{len(reader.checksums)} files"
+    log.log(NOTICE, "read %s; held-out text is from %s", files, format_names(heldout_files))
+
+    del coded["train"]
+    scored_symbols = dict.fromkeys(symbol for item in coded.values() for symbol in item.symbols)
+    reader_hashes = [item.source_hash for item in registry.loaded.values()] + [reader.source_hash]
+    return Corpus(
+        train=texts["train"],
+        valid=texts.get("valid"),
+        heldout=texts["heldout"],
+        checksums=reader.checksums,
+        heldout_files=heldout_files,
+        duplicate_files=duplicate_names,
+        unseen_symbols=[symbol for symbol in scored_symbols if symbol not in ids],
+        reader_hashes=[*reader_hashes, compute_sha256(json.dumps(unit.options).encode())],
+    )
+
+
+# ---- Cells ---------------------------------------------------------------------------------------
+
+
+class RunComponents:
+    """The plugins and the models that a resolved config specifies. The models start unfitted.
+
+    Attributes:
+        models: by role, which is "gate" or the name of a baseline.
+    """
+
+    def __init__(self, config: Config, registry: Registry | None = None) -> None:
+        self.config = config
+        self.registry = registry or make_registry(config)
+        self.depth: int = config["model"]["depth"]
+        self.features = FeatureSet(config["model"]["features"], self.registry, config)
+
+        gate_name = config["model"]["gate"]
+        self.model_names = {} if gate_name == "none" else {"gate": gate_name}
+        self.model_names |= {name: name for name in config["model"]["baselines"]}
+        if not self.model_names:
+            raise InvalidCombinationError(
+                'model.gate is "none" and model.baselines is empty: nothing to run'
+            )
+        self.models: dict[str, Model] = {}
+        for role, name in self.model_names.items():
+            model_type = LinearGate if name == "linear" else self.registry.load(MODEL, name).value
+            with self.supervise(role):
+                self.models[role] = model_type(self)
+        self._require_supported_keys()
+
+        self.outputs = [self.registry.load(OUTPUT, name) for name in config["output"]["save"]]
+        self.recipe: type[Experiment] = Experiment
+        if config["fit"]["recipe"] != "crossfit":
+            self.recipe = self.registry.load(RECIPE, config["fit"]["recipe"]).value
+
+    def __getstate__(self) -> tuple[Config, dict[str, Array]]:
+        """Another process must import the plugins itself, since their modules are not on a path."""
+        return self.config, self.export_states()
+
+    def __setstate__(self, state: tuple[Config, dict[str, Array]]) -> None:
+        config, arrays = state
+        RunComponents.__init__(self, config)
+        self.import_states(arrays)
+
+    def _require_supported_keys(self) -> None:
+        if "gate" not in self.models:
+            return
+        supported_keys = RUN_SETTINGS["model"].keys() | self.models["gate"].optional_keys
+        for key, value in self.config["model"].items():
+            if value and key not in supported_keys:
+                raise InvalidCombinationError(
+                    f"the {self.model_names['gate']} gate does not support model.{key}: "
+                    "choose another model.gate"
+                )
+
+    def supervise(self, role: str) -> AbstractContextManager[None]:
+        """Return `Plugin.supervise` for the model in `role`, if that is a plugin."""
+        loaded = self.registry.loaded.get(f"{MODEL.name} {self.model_names.get(role)}")
+        return loaded.supervise() if loaded else nullcontext()
+
+    def fit_models(self, experiment: Experiment, training: TrainingData | None = None) -> None:
+        training = training or experiment.prepare_training(self.depth, self.config["fit"])
+        for role, model in self.models.items():
+            with self.supervise(role):
+                experiment.fit_model(model, training)
+
+    def compute_log_probs(self, batch: Batch) -> dict[str, Array]:
+        log_probs = {}
+        for role, model in self.models.items():
+            with self.supervise(role):
+                log_probs[role] = model.compute_log_probs(batch)
+        return log_probs
+
+    def export_states(self) -> dict[str, Array]:
+        """Return the state of all models, with keys of the form ROLE/NAME."""
+        return {
+            f"{role}/{name}": array
+            for role, model in self.models.items()
+            for name, array in model.state.items()
+        }
+
+    def import_states(self, arrays: Mapping[str, Array]) -> None:
+        """Restore the result of `export_states`. Keys without a slash are ignored."""
+        for key in arrays:
+            role, separator, name = key.partition("/")
+            if separator:
+                self.models[role].state[name] = arrays[key]
+
+
+class CellOutcome(NamedTuple):
+    """What running a cell gives.
+
+    Attributes:
+        losses: of the first model, on the last part scored.
+        error: why the cell's settings cannot be combined. It then has no result.
+    """
+
+    result: dict[str, Any]
+    losses: Array
+    error: str = ""
+
+    @classmethod
+    def from_error(cls, error: InvalidCombinationError) -> Self:
+        return cls({}, np.empty(0), str(error))
+
+
+class CellRunner:
+    """Runs the cells of one experiment and depth, which share batches and feature columns."""
+
+    def __init__(self, experiment: Experiment, depth: int) -> None:
+        self.experiment = experiment
+        self.depth = depth
+        self.cache = OnceCache()
+
+    def _get_training(self, fit_config: Config) -> TrainingData:
+        prepare = partial(self.experiment.prepare_training, self.depth, fit_config)
+        is_seed_unused = type(self.experiment) is Experiment
+        version = fit_config | {"seed": None} if is_seed_unused else fit_config
+        return self.cache.get(CellRunner._get_training, prepare, version)
+
+    @once_property
+    def _heldout_batches(self) -> list[Batch]:
+        return self.experiment.prepare_heldout(self.depth)
+
+    def _fit_models(self, components: RunComponents) -> list[Batch]:
+        """Return the validation batches. The others are freed if the held-out text is long."""
+        config = components.config
+        heldout_length = self.experiment.corpus.heldout.target_count
+        if config["output"]["heldout"] and heldout_length > MAX_CACHED_POSITIONS:
+            training = self.experiment.prepare_training(self.depth, config["fit"])
+        else:
+            training = self._get_training(config["fit"])
+        components.fit_models(self.experiment, training)
+        return training.valid
+
+    def _score_part(
+        self, components: RunComponents, batches: list[Batch]
+    ) -> tuple[Scores, dict[str, Any]]:
+        scores = self.experiment.score_batches(components, batches)
+        targets = np.concatenate([batch.targets for batch in batches])
+        is_unknown = targets == self.experiment.corpus.train.vocabulary.unknown_id
+        summaries = {
+            role: _summarize_losses(scores.losses[role], is_unknown, model)
+            for role, model in components.models.items()
+        }
+        return scores, summaries
+
+    def run_cell(self, components: RunComponents) -> CellOutcome:
+        """Fit and score one cell."""
+        start_time = time.perf_counter()
+        result: dict[str, Any] = {"config": components.config, "theta": {}, "effects": {}}
+        try:
+            scores, result["valid"] = self._score_part(components, self._fit_models(components))
+        except InvalidCombinationError as error:
+            return CellOutcome.from_error(error)
+        if components.config["output"]["heldout"]:
+            scores, result["heldout"] = self._score_part(components, self._heldout_batches)
+        result["profile"] = scores.trust_profile
+        result["versus_baselines"] = _compare_with_baselines(scores.losses)
+        result["notes"] = [
+            f"{components.model_names[role]}: {note}"
+            for role, model in components.models.items()
+            for note in model.notes
+        ]
+        if gate := components.models.get("gate"):
+            result |= gate.coefficients()
+        result["seconds"] = time.perf_counter() - start_time
+
+        first_losses = next(iter(scores.losses.values()))
+        return CellOutcome(result, first_losses.astype(np.float32))
+
+
+# ---- Runs ----------------------------------------------------------------------------------------
+
+
+def log_shadowing_files(shadowing_files: Mapping[str, str]) -> None:
+    for key, path in shadowing_files.items():
+        log.log(NOTICE, "%s replaces the shipped %s", path, key)
+
+
+def identify_corpus(config: Config) -> str:
+    return json.dumps([config["corpus"], config["split"]])
+
+
+def _log_notes(results: list[dict[str, Any]]) -> None:
+    numbers_by_note = defaultdict(list)
+    for number, result in enumerate(results, 1):
+        for note in result["notes"]:
+            numbers_by_note[note].append(number)
+    for note, numbers in numbers_by_note.items():
+        scope = "" if len(numbers) == len(results) else f" (cell {format_names(numbers)})"
+        log.log(NOTICE, "%s%s", note, scope)
+
+
+def _group_by[T, K](items: Iterable[T], get_key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[get_key(item)].append(item)
+    return groups
+
+
+class GridRunner:
+    """Runs cells in this process, and stores nothing. Its extension uses the arguments."""
+
+    def __init__(
+        self, out: str | Path | None = None, scheduler: str | None = None, force: bool = False
+    ) -> None:
+        if out or scheduler or force:
+            raise HarnessError(f"`out`, `scheduler` and `force` need the plugins in {PLUGIN_ROOT}")
+
+    def run_cells(
+        self, cells: Sequence[GridCell], corpus: Corpus | None = None
+    ) -> list[CellOutcome]:
+        """Return the outcome of each cell. `corpus` is that of all cells, if it is already read.
+
+        Raises InvalidCombinationError only if every cell is invalid.
+        """
+        outcomes: dict[int, CellOutcome] = {}
+        pending: dict[int, RunComponents] = {}
+        shadowing_files: dict[str, str] = {}
+        for index, (_, config) in enumerate(cells):
+            try:
+                pending[index] = RunComponents(config)
+                shadowing_files |= pending[index].registry.shadowing_files
+            except InvalidCombinationError as error:
+                outcomes[index] = CellOutcome.from_error(error)
+        log_shadowing_files(shadowing_files)
+
+        for indices in _group_by(pending, lambda i: identify_corpus(cells[i].config)).values():
+            config = cells[indices[0]].config
+            try:
+                shared_corpus = corpus or read_corpus(config["corpus"], config["split"])
+            except InvalidCombinationError as error:
+                outcomes |= dict.fromkeys(indices, CellOutcome.from_error(error))
+                continue
+            indices.sort(key=lambda i: -pending[i].depth)
+            for recipe, group in _group_by(indices, lambda i: pending[i].recipe).items():
+                experiment = recipe(shared_corpus, pending[group[0]].depth)
+                new_outcomes = self.run_experiment(experiment, [pending.pop(i) for i in group])
+                outcomes.update(zip(group, new_outcomes, strict=True))
+                del experiment  # frees its trie before the next corpus is read
+
+        ordered_outcomes = [outcomes[index] for index in range(len(cells))]
+        if all(outcome.error for outcome in ordered_outcomes):
+            raise InvalidCombinationError(outcomes[0].error)
+        _log_notes([outcome.result for outcome in ordered_outcomes if not outcome.error])
+        return ordered_outcomes
+
+    def run_experiment(
+        self, experiment: Experiment, all_components: list[RunComponents]
+    ) -> list[CellOutcome]:
+        """Run cells that are sorted by depth. Small cells of different depths run concurrently."""
+        started_cells = itertools.count()
+
+        def run_depth(group: list[RunComponents]) -> list[CellOutcome]:
+            runner = CellRunner(experiment, group[0].depth)
+            outcomes = []
+            for components in group:
+                report_progress("cells", next(started_cells), len(all_components))
+                outcomes.append(runner.run_cell(components))
+                self.store_cell(components, experiment, outcomes[-1])
+            return outcomes
+
+        groups = _group_by(all_components, lambda components: components.depth).values()
+        position_counts = [item.config["fit"]["max_positions"] for item in all_components]
+        position_counts.append(experiment.corpus.heldout.target_count)
+        if len(groups) == 1 or max(position_counts) > MAX_CACHED_POSITIONS:
+            outcomes_by_depth = [run_depth(group) for group in groups]
+        else:
+            with delete_partial_files_on_signal():
+                outcomes_by_depth = map_in_threads(run_depth, groups)
+        return list(itertools.chain.from_iterable(outcomes_by_depth))
+
+    def store_cell(
+        self, components: RunComponents, experiment: Experiment, outcome: CellOutcome
+    ) -> None:
+        """Called as soon as a cell is finished, on any thread."""
+
+    def store_record(self, kind: str, content: Mapping[str, Any]) -> None:
+        """Called with the results of a whole command."""
+
+
+def _identify_scored_text(config: Config) -> Hashable:
+    """Return a value that is equal for cells that are scored on the same text."""
+    uses_folds = not config["output"]["heldout"] and "valid" not in config["corpus"]
+    fold_keys = ("recipe", "folds", "block", "min_blocks") if uses_folds else ()
+    fold_settings = map(config["fit"].get, fold_keys)
+    return (identify_corpus(config), config["output"]["heldout"], *fold_settings)
+
+
+def _compare_cells(outcomes: list[CellOutcome]) -> None:
+    """Add `versus` to each result: its change from the first cell on the same text."""
+    base_indices: dict[Hashable, int] = {}
+    for index, (result, losses, _) in enumerate(outcomes):
+        base_index = base_indices.setdefault(_identify_scored_text(result["config"]), index)
+        if base_index != index:
+            change = compute_perplexity_change(outcomes[base_index].losses, losses)
+            result["versus"] = {"cell": base_index, **change}
+
+
+def run(
+    config: ConfigSource,
+    overrides: Iterable[str] = (),
+    out: str | Path | None = None,
+    scheduler: str | None = None,
+    force: bool = False,
+) -> list[dict[str, Any]]:
+    """Run a config, from a TOML file or a dict, and return what `harness run --json` prints.
+
+    Nothing is written unless `out` names a directory. `force` allows replacing a `results.json`
+    there that this tool did not write.
+    """
+    runner = load_extension(GridRunner)(out, scheduler, force)
+    cells = load_cells(config, overrides)
+    valid_outcomes = []
+    skipped_cells = []
+    for cell, outcome in zip(cells, runner.run_cells(cells), strict=True):
+        if outcome.error:
+            log.warning("skipped the cell with %s: %s", format_settings(cell.varied), outcome.error)
+            skipped_cells.append({"varied": cell.varied, "error": outcome.error})
+        else:
+            outcome.result["varied"] = cell.varied
+            valid_outcomes.append(outcome)
+    _compare_cells(valid_outcomes)
+    results = [outcome.result for outcome in valid_outcomes]
+    runner.store_record("run", {"cells": results, "skipped_cells": skipped_cells})
+    return results
+
+
 # ---- Command line --------------------------------------------------------------------------------
 
 PROGRESS_INTERVAL_SECONDS = 2
-_CELLS_PER_WEIGHT_TABLE = 4
 _INVALID_INPUT_STATUS = 2
-_CHANGE_FORMAT = "{delta:+.3f} [{low:+.3f}, {high:+.3f}]"
 
 COMMAND = PluginKind[click.Command]("command", "plugins/commands", click.Command)
 
@@ -5637,7 +4962,7 @@ def format_settings(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{key} = {json.dumps(value)}" for key, value in settings.items())
 
 
-def _format_score_table(results: list[dict[str, Any]]) -> str:
+def format_score_table(results: list[dict[str, Any]]) -> str:
     heldout_header = ["held-out ppl", "95% interval", "bits/token", "unknown", "known-token ppl"]
     rows = []
     for number, result in enumerate(results, 1):
@@ -5656,104 +4981,22 @@ def _format_score_table(results: list[dict[str, Any]]) -> str:
     return format_table(["cell", "model", *heldout_header, "valid ppl"], rows)
 
 
-def _format_baseline_table(results: list[dict[str, Any]]) -> str:
-    rows = [
-        [number, format_model_name(role, result["valid"][role]), _CHANGE_FORMAT.format(**change)]
-        for number, result in enumerate(results, 1)
-        for role, change in result["versus_baselines"].items()
-    ]
-    return format_table(["cell", "baseline", "gate's ppl minus the baseline's, paired"], rows)
-
-
-def _format_mean_and_deviation(values: Sequence[float]) -> str:
-    return f"{np.mean(values):.3f} +- {np.std(values, ddof=1):.3f}"
-
-
-def _format_seed_table(results: list[dict[str, Any]]) -> str | None:
-    """Summarise the cells that differ only in `fit.seed`."""
-    groups = defaultdict(list)
-    for result in results:
-        settings = {key: value for key, value in result["varied"].items() if key != "fit.seed"}
-        groups[format_settings(settings)].append(result)
-    rows = []
-    for settings_text, group in groups.items():
-        if len(group) == 1:
-            continue
-        for role, score in group[0]["valid"].items():
-            summaries = [
-                _format_mean_and_deviation([result[part][role]["ppl"] for result in group])
-                if part in group[0]
-                else None
-                for part in ("heldout", "valid")
-            ]
-            rows.append([format_model_name(role, score), len(group), *summaries, settings_text])
-    header = ["model", "seeds", "held-out mean +- s.d.", "valid mean +- s.d.", "settings"]
-    return format_table(header, rows) if rows else None
-
-
-def _format_change_table(results: list[dict[str, Any]]) -> str:
-    rows = []
-    for number, result in enumerate(results, 1):
-        change = None
-        if versus := result.get("versus"):
-            change = _CHANGE_FORMAT.format(**versus)
-            change += f" from cell {versus['cell'] + 1}"
-        rows.append([number, change, format_settings(result["varied"])])
-    return format_table(["cell", "change in ppl on common positions", "settings"], rows)
-
-
-def _format_weight(name: str, result: dict[str, Any]) -> str | None:
-    if name not in result["theta"]:
-        return None
-    effect = f" ({result['effects'][name]:+.2f})" if name in result["effects"] else ""
-    return f"{result['theta'][name]:+.3f}{effect}"
-
-
-def _format_weight_table(results_by_number: dict[int, dict[str, Any]]) -> str:
-    results = results_by_number.values()
-    names = dict.fromkeys(name for result in results for name in result["effects"])
-    rows = [[name, *(_format_weight(name, item) for item in results)] for name in (*names, "bias")]
-    cell_names = [f"cell {number}" for number in results_by_number]
-    return format_table(["weight (per s.d.)", *cell_names], rows)
-
-
-def _format_run_results(results: list[dict[str, Any]]) -> str:
-    tables = [_format_score_table(results)]
-    if any(result["versus_baselines"] for result in results):
-        tables.append(_format_baseline_table(results))
-    if len(results) > 1:
-        tables.append(_format_change_table(results))
-    if seed_table := _format_seed_table(results):
-        tables.append(seed_table)
-    linear_results = [(number, item) for number, item in enumerate(results, 1) if item["theta"]]
-    for group in itertools.batched(linear_results, _CELLS_PER_WEIGHT_TABLE, strict=False):
-        tables.append(_format_weight_table(dict(group)))
-    trust_rows = []
-    for number, result in enumerate(results, 1):
-        if means := [f"{mean:.2f}" for mean in result["profile"] if mean is not None]:
-            trust_rows.append([number, " ".join(means)])
-    if trust_rows:
-        tables.append(format_table(["cell", "mean trust at depth 1, 2, ..."], trust_rows))
-    return "\n\n".join(tables)
-
-
 class PluginGroup(click.Group):
-    """A command group that also offers the plugins of `kind`, each imported on first use."""
+    """A command group whose plugins of `kind`, imported on first use, replace its own commands."""
 
     def __init__(self, *args: Any, kind: PluginKind[click.Command], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.kind = kind
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [*self.commands, *sorted(Registry().find_plugins(self.kind))]
+        return list(dict.fromkeys([*self.commands, *sorted(Registry().find_plugins(self.kind))]))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        if cmd_name in self.commands:
-            return self.commands[cmd_name]
-        names = self.list_commands(ctx)
-        if cmd_name not in names:
-            raise make_unknown_name_error(self.kind.name, cmd_name, names)
         registry = Registry()
+        if cmd_name not in registry.find_plugins(self.kind):
+            if cmd_name not in self.commands:
+                raise make_unknown_name_error(self.kind.name, cmd_name, self.list_commands(ctx))
+            return self.commands[cmd_name]
         command = registry.load(self.kind, cmd_name).value
         log_shadowing_files(registry.shadowing_files)
         return command
@@ -5762,8 +5005,8 @@ class PluginGroup(click.Group):
 def print_result(output: str | Buffer, ends_line: bool = True) -> None:
     """Erase the progress bar, if any, and print `output` to standard output."""
     for handler in log.handlers:
-        if isinstance(handler, _ConsoleHandler):
-            handler.close_progress_bar()
+        if isinstance(handler, ConsoleHandler):
+            handler.erase_progress()
     try:
         click.echo(output if isinstance(output, str) else bytes(output), nl=ends_line)
     except OSError as error:
@@ -5772,24 +5015,10 @@ def print_result(output: str | Buffer, ends_line: bool = True) -> None:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
-force_option = click.option(
-    "--force", is_flag=True, help="Replace files that were edited, or written by another program."
+
+overrides_option = click.option(
+    "--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Set a key."
 )
-
-
-def add_config_options[F: Callable[..., Any]](command: F) -> F:
-    """Add the argument and the options of every command that runs a config."""
-    decorators = [
-        click.argument("config"),
-        click.option("--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Set a key."),
-        click.option("--out", metavar="DIR", help="Store results here, and reuse finished cells."),
-        click.option("--scheduler", metavar="ADDRESS", help="Run on the cluster at this address."),
-        force_option,
-        json_option,
-    ]
-    for decorator in reversed(decorators):
-        command = decorator(command)
-    return command
 
 
 @click.group(cls=PluginGroup, kind=COMMAND)
@@ -5799,54 +5028,35 @@ def cli() -> None:
 
 
 @cli.command("run")
-@add_config_options
-def run_command(config: str, out: str | None, as_json: bool, **options: Any) -> None:
+@click.argument("config")
+@overrides_option
+@json_option
+def run_command(config: str, overrides: list[str], as_json: bool) -> None:
     """Fit and score every cell of a config."""
-    output_directory = resolve_output_directory(out, config)
-    results = run(config, out=output_directory, **options)
-    print_result(json.dumps(results, indent=1) if as_json else _format_run_results(results))
-    log.log(NOTICE, "results are in %s", output_directory)
+    results = run(config, overrides)
+    print_result(json.dumps(results, indent=1) if as_json else format_score_table(results))
 
 
-class _ConsoleHandler(logging.StreamHandler[Any]):
-    """Prints notices and warnings to standard error, and the progress of long jobs.
-
-    On a terminal, progress is a bar. Otherwise it is one line every PROGRESS_INTERVAL_SECONDS.
-    """
+class ConsoleHandler(logging.StreamHandler[Any]):
+    """Prints notices and warnings to standard error, and progress once a job has run for long."""
 
     def __init__(self) -> None:
         super().__init__()
         self._next_progress_time = time.monotonic() + PROGRESS_INTERVAL_SECONDS
-        self._progress_bar: Any = None
-        self._progress_task = ""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno > logging.INFO:
-            self.close_progress_bar()
+            self.erase_progress()
             super().emit(record)
         elif time.monotonic() > self._next_progress_time:
-            if self.stream.isatty():
-                self._update_progress_bar(record)
-            else:
-                self._next_progress_time = time.monotonic() + PROGRESS_INTERVAL_SECONDS
-                super().emit(record)
+            self.show_progress(record)
 
-    def _update_progress_bar(self, record: logging.LogRecord) -> None:
-        progress: Progress | None = getattr(record, "progress", None)
-        if progress is None:
-            return
-        if progress.task != self._progress_task:
-            self.close_progress_bar()
-            self._progress_task = progress.task
-            self._progress_bar = tqdm(
-                desc=progress.task, total=progress.total, initial=progress.completed, leave=False
-            )
-        self._progress_bar.update(progress.completed - self._progress_bar.n)
+    def show_progress(self, record: logging.LogRecord) -> None:
+        self._next_progress_time = time.monotonic() + PROGRESS_INTERVAL_SECONDS
+        super().emit(record)
 
-    def close_progress_bar(self) -> None:
-        if self._progress_task:
-            self._progress_bar.close()
-            self._progress_task = ""
+    def erase_progress(self) -> None:
+        """Called before any other output."""
 
 
 class _CompilationListener(numba_event.Listener):  # type: ignore[misc]
@@ -5874,7 +5084,7 @@ def main() -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for a kernel
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a console that is not UTF-8
-    handler = _ConsoleHandler()
+    handler = load_extension(ConsoleHandler)()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
@@ -5886,7 +5096,7 @@ def main() -> None:
         log.error("error: %s", _format_error(error))
         sys.exit(_INVALID_INPUT_STATUS)
     finally:
-        handler.close_progress_bar()
+        handler.erase_progress()
 
 
 if __name__ == "__main__":

@@ -10,14 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from .timing import (
-    ENVIRONMENT,
-    HARNESS,
-    Row,
-    measure_functions,
-    measure_once,
-    write_config,
-)
+from .timing import ENVIRONMENT, HARNESS, Row, measure_functions, measure_once, write_config
 
 SENTENCE_COUNT = 20_000
 CALL_REPEATS = 25  # a pass over the sentences takes only milliseconds

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from harness import RESULTS_FILE, ROOT
+from harness import ROOT
 
 from .timing import HARNESS, SCRATCH_DIRECTORY, Row, measure_once
 
@@ -16,7 +16,7 @@ RECORD_CONFIGS = (
 def _measure_config(config_name: str) -> Row:
     config = ROOT / "configs" / f"{config_name}.toml"
     cost = measure_once([*HARNESS, "run", config, f"--out={SCRATCH_DIRECTORY}"])
-    [cell] = json.loads(Path(SCRATCH_DIRECTORY, RESULTS_FILE).read_bytes())["cells"]
+    [cell] = json.loads(Path(SCRATCH_DIRECTORY, "results.json").read_bytes())["cells"]
     return {
         "config": config.name,
         "valid": f"{cell['valid']['gate']['ppl']:.3f}",

@@ -11,11 +11,9 @@ from harness import (
     GridCell,
     HarnessError,
     RunComponents,
-    RunDirectory,
     log,
     read_config,
     read_corpus,
-    run_cells,
 )
 
 from ._ablation.trials import (
@@ -27,6 +25,7 @@ from ._ablation.trials import (
     resolve_validation_config,
 )
 from ._ablation.verdicts import compute_perplexities, estimate_change, estimate_seed_spread
+from ._runs.runner import StoringRunner
 
 
 def _register_functions(
@@ -53,7 +52,7 @@ def ablate(
     seeds: int = DEFAULT_SEED_COUNT,
 ) -> dict[str, Any]:
     """Return what `harness ablate --json` prints. `delta` is the change's effect on perplexity."""
-    directory = RunDirectory(out, force) if out else None
+    runner = StoringRunner(out, scheduler, force)
     raw_config, names = _register_functions(read_single_config(config, overrides), only)
     base_config = resolve_validation_config(raw_config)
     components = RunComponents(base_config)
@@ -64,7 +63,7 @@ def ablate(
 
     configs = [base_config, *(trial.apply(base_config) for trial in trials)]
     cells = [GridCell({}, replace_seed(item, seed)) for item in configs for seed in seed_list]
-    outcomes = run_cells(cells, directory, scheduler, load_corpus=lambda *_: corpus)
+    outcomes = runner.run_cells(cells, corpus)
     base_outcomes, *trial_outcomes = itertools.batched(outcomes, len(seed_list), strict=True)
     if base_outcomes[0].error:
         raise HarnessError(base_outcomes[0].error)
@@ -94,6 +93,5 @@ def ablate(
         "notes": sorted({note for item in outcomes for note in item.result.get("notes", [])}),
         "rows": rows,
     }
-    if directory:
-        directory.save_record("ablation", record)
+    runner.store_record("ablation", record)
     return record

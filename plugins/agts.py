@@ -21,17 +21,16 @@ from harness import (
     Setting,
     Text,
     Vocabulary,
-    encode_json,
     map_in_threads,
     report_progress,
     require_memory,
     split_range,
-    validate_output_directory,
 )
 
 from ._inference.automaton import build_automaton, predict_substrings
 from ._storage import sidecar
 from ._storage.catalog import ALPHABET_SIZE, Catalog, build_catalog, read_catalog, write_catalog
+from ._storage.guard import encode_json, validate_output_directory
 from .model import LanguageModel
 
 CATALOG_FILE = "substrings.bin"

@@ -7,24 +7,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from harness import (
-    Array,
-    CharacterUnit,
-    DocumentReader,
-    HarnessError,
-    OutputGuard,
-    compute_sha256,
-    encode_json,
-    find_files,
-    get_output_kind,
-    report_progress,
-    split_range,
-    validate_output_directory,
-)
+from harness import Array, CharacterUnit, HarnessError, compute_sha256, report_progress, split_range
 
 from ._activations.recorder import SaeRecorder
 from ._activations.recording import EXTRACT_OUTPUT_KIND, SHARD_VERSION
 from ._activations.token_text import TokenDecoder
+from ._reading.documents import DocumentReader
+from ._reading.files import find_files
+from ._storage.guard import OutputGuard, encode_json, get_output_kind, validate_output_directory
 from ._tokenizer_file import TOKENIZER_FILE
 
 DEFAULT_CONTEXT_LENGTH = 128

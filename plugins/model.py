@@ -15,22 +15,17 @@ from harness import (
     Batch,
     ConfigSource,
     Corpus,
-    DocumentReader,
     HarnessError,
     IndexedCorpus,
     Model,
     OnceCache,
-    OutputGuard,
     RunComponents,
     Setting,
     Text,
     cache_per_owner,
-    find_files,
     format_settings,
     is_stream,
-    list_corpus_patterns,
     load_cells,
-    log_corpus_files,
     log_shadowing_files,
     make_unknown_name_error,
     once_property,
@@ -41,7 +36,11 @@ from harness import (
 from ._inference.costs import JobSize, prefers_automaton
 from ._inference.inputs import convert_document, convert_documents, encode_independent_texts
 from ._inference.top_k import list_top_k
+from ._reading.documents import DocumentReader
+from ._reading.files import find_files, list_corpus_patterns
+from ._storage.guard import OutputGuard
 from ._storage.model_file import MODEL_FILE_NAME, FittedModel, ModelFile, write_model
+from ._storage.probe import compute_probe
 from ._storage.run_store import read_run
 lazy from ._inference.automaton import BackoffAutomaton, build_automaton
 lazy from ._inference.backends import Backend, State, make_backend, map_batches
@@ -121,7 +120,7 @@ class LanguageModel:
         vars(self).update(state)
         self._backends = _BackendTable(self)
         if not self.file:
-            self.components.compute_probe(self.counts)  # as `verify` does, this names the columns
+            compute_probe(self.components, self.counts)  # as `verify` does, this names the columns
 
     @classmethod
     def fit(
@@ -134,7 +133,6 @@ class LanguageModel:
         components = RunComponents(cell.config)
         log_shadowing_files(components.registry.shadowing_files)
         corpus = read_corpus(cell.config["corpus"], cell.config["split"])
-        log_corpus_files(corpus)
         experiment = components.recipe(corpus, components.depth)
         components.fit_models(experiment)
         source_path = None if isinstance(config, dict) else Path(config).absolute()

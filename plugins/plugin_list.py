@@ -6,14 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness import (
-    DECOMPRESSOR,
     FEATURE,
-    FORMAT,
     MODEL,
     OUTPUT,
     RECIPE,
-    SCHEDULER,
-    SOURCE,
     UNIT,
     VIEW,
     ConfigSource,
@@ -26,6 +22,9 @@ from harness import (
 
 from ._activations.program import LEARNER
 from ._activations.recording import READER
+from ._reading.corpus import SOURCE
+from ._reading.documents import DECOMPRESSOR, FORMAT
+from ._runs.scheduler import SCHEDULER
 from ._storage.annotator import ANNOTATOR
 
 PLUGIN_KINDS: list[PluginKind[Any]] = [

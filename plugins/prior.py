@@ -8,18 +8,10 @@ from typing import IO
 
 import numpy as np
 
-from harness import (
-    Array,
-    HarnessError,
-    IndexedCorpus,
-    Model,
-    Text,
-    encode_json,
-    log,
-    validate_output_directory,
-)
+from harness import Array, HarnessError, IndexedCorpus, Model, Text, log
 
 from ._inference.cross_fit import compute_floored_log, predict_text
+from ._storage.guard import encode_json, validate_output_directory
 from .model import LanguageModel
 
 PART_NAMES = ("train", "heldout")

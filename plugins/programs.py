@@ -12,7 +12,6 @@ from harness import (
     ConfigSource,
     HarnessError,
     OnceCache,
-    RunDirectory,
     expand_grid,
     log_shadowing_files,
     make_registry,
@@ -26,6 +25,7 @@ from ._activations.source import count_lines
 from ._activations.summary import assess_score, summarize_programs
 from ._activations.table import ActivationTable
 from ._storage.program_store import ProgramStore
+from ._storage.run_directory import RunDirectory
 
 VALID_SHARE = 0.2  # of the train rows
 CELL_FIELDS = ("varied", "valid", "mean_test_f1", "mean_size", "median_lines", "intervals")

@@ -4,16 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from harness import (
-    Batch,
-    HarnessError,
-    OutputGuard,
-    Text,
-    format_model_name,
-    get_output_kind,
-    is_stream,
-    validate_output_directory,
-)
+from harness import Batch, HarnessError, Text, format_model_name, is_stream
 
 from ._html import run_report
 from ._html.ablation_report import add_ablation, add_selection
@@ -23,6 +14,7 @@ from ._html.page import Page
 from ._html.prediction_report import add_calibration, add_passage
 from ._html.programs_report import add_programs
 from ._lexicon.lexicon import LexiconUser
+from ._storage.guard import OutputGuard, get_output_kind, validate_output_directory
 from ._storage.model_file import MODEL_FILE_NAME
 from ._storage.program_store import load_programs
 from ._storage.run_store import StoredRun, find_best_cell, get_primary_score, read_run

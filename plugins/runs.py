@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from harness import HISTORY_DIRECTORY, HarnessError, format_model_name, list_history_files, log
+from harness import HarnessError, format_model_name, log
 
+from ._storage.run_directory import HISTORY_DIRECTORY, list_history_files
 from ._storage.run_store import find_best_cell, get_primary_score, read_run
 
 

@@ -15,16 +15,12 @@ from harness import (
     Array,
     Document,
     HarnessError,
-    OutputGuard,
     Registry,
     Setting,
     Text,
     Vocabulary,
-    connect_scheduler,
-    find_files,
     format_names,
     is_stream,
-    validate_output_directory,
 )
 
 from ._inference.backends import Backend
@@ -32,8 +28,11 @@ from ._inference.costs import JobSize
 from ._inference.inputs import encode_complete_texts, encode_independent_texts, encode_word_lines
 from ._inference.streaming import CHUNK_LENGTH, StreamingReader, get_total_size, score_chunks
 from ._inference.totals import TokenScores, Totals
+from ._reading.files import find_files
+from ._runs.scheduler import connect_scheduler
 from ._storage.annotator import ANNOTATOR, NewFields
 from ._storage.compression import find_compressor
+from ._storage.guard import OutputGuard, validate_output_directory
 from .model import LanguageModel
 
 GROUPINGS = ("file", "record", "line", "token")

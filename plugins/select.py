@@ -8,19 +8,15 @@ from typing import Any, NamedTuple
 import tomli_w
 
 from harness import (
-    CellJob,
     CellRunner,
     Config,
     ConfigSource,
     Corpus,
     HarnessError,
     LinearGate,
-    OutputGuard,
     PluginKind,
     RunComponents,
-    RunDirectory,
     log,
-    log_corpus_files,
     log_shadowing_files,
     read_corpus,
 )
@@ -42,6 +38,8 @@ from ._ablation.verdicts import (
     estimate_change,
     estimate_seed_spread,
 )
+from ._storage.guard import OutputGuard
+from ._storage.run_directory import RunDirectory
 
 SELECTED_CONFIG_FILE = "selected.toml"
 
@@ -96,7 +94,7 @@ class _StepwiseSearch:
             gate = components.models["gate"]
             if isinstance(gate, LinearGate):
                 gate.initial_theta = initial_theta
-            outcome = self._runner.run_cell(CellJob(components, None))
+            outcome = self._runner.run_cell(components)
             if outcome.error:
                 raise HarnessError(outcome.error)
             losses.append(outcome.losses)
@@ -210,7 +208,6 @@ def select_features(
         guard.require_replaceable(directory.path / SELECTED_CONFIG_FILE)
         directory.prepare()
     corpus = read_corpus(components.config["corpus"], components.config["split"])
-    log_corpus_files(corpus)
 
     search = _StepwiseSearch(components, corpus, seed_list, on_step)
     initial_perplexity = float(compute_perplexities(search.current.losses).mean())

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from harness import BOUNDARY, DocumentReader, HarnessError, find_files
+from harness import BOUNDARY, HarnessError
 
+from ._reading.documents import DocumentReader
+from ._reading.files import find_files
 from .arpa import list_arpa_words
 from .model import LanguageModel
 

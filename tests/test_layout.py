@@ -52,7 +52,7 @@ def test_imports_go_one_way(path):
         _, _, last_name = imported_name.rpartition(".")
         if top_name == "harness":
             assert get_layer(imported_name) in get_allowed_layers(layer), imported_name
-            assert not last_name.startswith("_"), imported_name
+            assert not re.match("_[^_]", last_name), imported_name
             if layer == "features" and get_layer(imported_name) == "engine":
                 assert last_name in harness.__all__, imported_name
         if top_name == "click":

@@ -18,13 +18,13 @@ from harness import (
     OnceCache,
     Registry,
     SparseCounts,
-    connect_scheduler,
-    find_files,
     make_registry,
     once_property,
     report_progress,
 )
 
+from .._reading.files import find_files
+from .._runs.scheduler import connect_scheduler
 from .._tokenizer_file import load_tokenizer
 from .firings import add_counts, group_by_feature, group_chunks
 from .recording import EXTRACT_OUTPUT_KIND, READER, Recording

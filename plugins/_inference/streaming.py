@@ -10,19 +10,17 @@ import numpy as np
 
 from harness import (
     STANDARD_STREAM,
-    TEXT_FORMAT,
     Array,
     ByteUnit,
     CharacterUnit,
     Document,
-    DocumentReader,
-    RecordFile,
     Unit,
     explain_decoding_errors,
     is_stream,
     reject_nul_characters,
 )
 
+from .._reading.documents import TEXT_FORMAT, DocumentReader, RecordFile, detect_binary_file
 from .backends import Backend
 from .history import join_texts, trim_history
 
@@ -94,7 +92,10 @@ class StreamingReader(DocumentReader):
             while data := self._read_lines(stream, path):
                 yield np.frombuffer(data, np.uint8)
             return
-        with explain_decoding_errors(file.name, self.encoding, first_bytes):
+        with (
+            detect_binary_file(file.name, first_bytes),
+            explain_decoding_errors(file.name, self.encoding),
+        ):
             text_stream = io.TextIOWrapper(stream, self.encoding)
             lines = self._read_lines(text_stream, path).removeprefix("\ufeff")
             while lines:

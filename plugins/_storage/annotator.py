@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from harness import HarnessError, PluginKind, RecordFile
+from harness import HarnessError, PluginKind
+
+from .._reading.documents import RecordFile
 
 
 class NewFields(NamedTuple):

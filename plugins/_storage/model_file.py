@@ -27,6 +27,7 @@ from harness import (
 )
 
 from .array_file import ArrayFile, write_array_file
+from .probe import compute_probe, matches_probe
 from .stored_automaton import export_automata, import_automata, is_automaton_valid
 lazy from .._inference.automaton import BackoffAutomaton
 
@@ -67,7 +68,7 @@ def write_model(
     if len(train.tokens) != len(counts.text.tokens):
         arrays["train"] = train.tokens
     arrays["document_starts"] = train.document_starts
-    arrays["probe"] = components.compute_probe(counts)
+    arrays["probe"] = compute_probe(components, counts)
     arrays |= export_automata(automata)
     plugins = [
         [loaded.kind.name, loaded.name, loaded.source_hash]
@@ -197,7 +198,7 @@ class ModelFile:
         subject = format_names(self.edited_plugins) or "a plugin, or data that it reads,"
         change = f"{subject} changed since {self.path} was saved"
         try:
-            is_unchanged = components.matches_probe(self.model.counts, self._file.arrays["probe"])
+            is_unchanged = matches_probe(components, self.model.counts, self._file.arrays["probe"])
         except (HarnessError, ValueError, LookupError) as error:
             raise HarnessError(f"{self.path} does not match its plugins: {error}") from error
         if not is_unchanged:

@@ -6,19 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from harness import (
-    HISTORY_DIRECTORY,
-    HarnessError,
-    OutputGuard,
-    RunDirectory,
-    compute_sha256,
-    hash_file,
-    list_history_files,
-    write_bytes,
-)
+from harness import HarnessError, compute_sha256, hash_file, write_bytes
 
 from .._activations.module_source import format_module, format_program_sections
 from .._activations.table import ActivationTable
+from .guard import OutputGuard
+from .run_directory import HISTORY_DIRECTORY, RunDirectory, list_history_files
 from .run_store import StoredRun, read_run
 
 LINES_FILE = "programs.jsonl"

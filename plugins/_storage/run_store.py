@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness import (
+from harness import RUN_SETTINGS, Array, HarnessError
+
+from .run_directory import (
     CELL_SCORES_FILE,
     CELLS_DIRECTORY,
     HISTORY_DIRECTORY,
     RESULTS_FILE,
     RUN_FORMAT_VERSION,
-    RUN_SETTINGS,
-    Array,
-    HarnessError,
     list_history_files,
 )
 

@@ -5,19 +5,11 @@ from typing import Any
 
 import click
 
-from harness import (
-    NOTICE,
-    add_config_options,
-    format_model_name,
-    format_table,
-    log,
-    plugin,
-    print_result,
-    resolve_output_directory,
-)
+from harness import NOTICE, format_model_name, format_table, log, plugin, print_result
 
+from .._storage.run_directory import resolve_output_directory
 from ..ablate import ablate
-from ._seeds import seeds_option
+from ._run_options import add_config_options, seeds_option
 
 
 def _format_ablation(record: dict[str, Any]) -> str:

@@ -4,10 +4,11 @@ from typing import Any
 
 import click
 
-from harness import force_option, plugin, print_result
+from harness import plugin, print_result
 
 from ..extract import DEFAULT_BATCH_ROWS, DEFAULT_SHARD_ROWS, extract_activations
 from ._options import add_reader_options
+from ._run_options import force_option
 
 POSITIVE = click.IntRange(1)
 

@@ -5,21 +5,14 @@ from typing import Any
 
 import click
 
-from harness import (
-    NOTICE,
-    add_config_options,
-    format_settings,
-    format_table,
-    log,
-    plugin,
-    print_result,
-    resolve_output_directory,
-)
+from harness import NOTICE, format_settings, format_table, log, plugin, print_result
 
 from .._activations.source import format_short_form
 from .._activations.summary import format_estimate
+from .._storage.run_directory import resolve_output_directory
 from ..programs import fit_programs
 from ._program_tables import format_summary
+from ._run_options import add_config_options
 
 MAX_PRINTED_PROGRAMS = 16
 PERCENTILES = (90, 50, 10)

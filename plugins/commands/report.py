@@ -2,9 +2,10 @@
 
 import click
 
-from harness import STANDARD_STREAM, force_option, plugin, print_result
+from harness import STANDARD_STREAM, plugin, print_result
 
 from ..report import write_report
+from ._run_options import force_option
 
 
 @plugin("command")

@@ -12,7 +12,6 @@ from harness import (
     STANDARD_STREAM,
     HarnessError,
     Vocabulary,
-    force_option,
     format_table,
     json_option,
     plugin,
@@ -24,6 +23,7 @@ from .._inference.totals import TokenScores
 from ..model import LanguageModel
 from ..score import GROUPINGS, Row, RowBlock, TokenRows, stream_score_blocks
 from ._options import add_model_options, add_reader_options, backend_option
+from ._run_options import force_option
 from ._token_lines import LineLayout, format_token_lines
 
 LINES_PER_WRITE = 100_000

@@ -7,18 +7,18 @@ import click
 
 from harness import (
     NOTICE,
-    force_option,
     format_model_name,
     format_settings,
     json_option,
     log,
+    overrides_option,
     plugin,
     print_result,
-    resolve_output_directory,
 )
 
+from .._storage.run_directory import resolve_output_directory
 from ..select import Step, select_features
-from ._seeds import seeds_option
+from ._run_options import force_option, seeds_option
 
 
 def _format_step(step: Step) -> str:
@@ -35,7 +35,7 @@ def _format_selection(record: dict[str, Any]) -> str:
 @plugin("command")
 @click.command("select")
 @click.argument("config")
-@click.option("--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Set a key.")
+@overrides_option
 @click.option("--out", metavar="DIR", help="Store the steps and the chosen config here.")
 @seeds_option
 @force_option

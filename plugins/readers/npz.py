@@ -9,9 +9,10 @@ from typing import IO
 
 import numpy as np
 
-from harness import MAX_TOKEN_ID, Array, HarnessError, get_natural_sort_key, plugin
+from harness import MAX_TOKEN_ID, Array, HarnessError, plugin
 
 from .._activations.recording import SHARD_VERSION, FiringChunk, Recording, Shard, TokenBlock
+from .._reading.files import get_natural_sort_key
 
 FIRINGS_PER_CHUNK = 12_000_000
 REQUIRED_ARRAYS = frozenset({"tokens", "indptr", "feature", "value"})

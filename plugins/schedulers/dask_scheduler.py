@@ -10,11 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness import (
-    CELL_RESULT_FILE,
     ENGINE_SHA256,
     NOTICE,
     ROOT,
-    CellJob,
     CellOutcome,
     CellRunner,
     Config,
@@ -29,11 +27,13 @@ from harness import (
     log,
     plugin,
     report_progress,
-    set_memory_limit,
     write_bytes,
 )
 
 from .._extras import import_extra
+from .._memory import set_memory_limit
+from .._runs.cells import CellJob, save_cell
+from .._storage.run_directory import CELL_RESULT_FILE
 
 CONNECT_TIMEOUT_SECONDS = 10
 
@@ -121,7 +121,10 @@ def _run_cell(corpus: Corpus, task: CellTask) -> tuple[CellOutcome, dict[str, by
     runner = cache.get((_run_cell, CellRunner), make_runner, (experiment, components.depth))
     with tempfile.TemporaryDirectory() as directory_name:
         directory = Path(directory_name)
-        outcome = runner.run_cell(CellJob(components, directory if task.returns_files else None))
+        outcome = runner.run_cell(components)
+        save_cell(
+            CellJob(components, directory if task.returns_files else None), experiment, outcome
+        )
         return outcome, {path.name: path.read_bytes() for path in directory.iterdir()}
 
 

@@ -7,6 +7,7 @@ from helpers import run_cell, write_file
 
 import harness
 from harness import HarnessError
+from harness.plugins import _memory
 
 
 @pytest.mark.parametrize(
@@ -26,8 +27,8 @@ def test_memory_limit_is_the_lowest_cgroup_limit(membership, limits, monkeypatch
     write_file("membership", membership)
     for name, limit in limits.items():
         write_file(f"cgroup/{name}", f"{limit}\n")
-    monkeypatch.setattr(harness, "CGROUP_MEMBERSHIP_FILE", Path("membership"))
-    monkeypatch.setattr(harness, "CGROUP_ROOT", Path("cgroup"))
+    monkeypatch.setattr(_memory, "CGROUP_MEMBERSHIP_FILE", Path("membership"))
+    monkeypatch.setattr(_memory, "CGROUP_ROOT", Path("cgroup"))
     assert harness.get_memory_limit() == 5_000
 
 

@@ -9,7 +9,8 @@ import pytest
 from helpers import TIMEOUT_SECONDS, start_cli, wait_until, write_file
 
 import harness
-from harness import HarnessError, OutputGuard
+from harness import HarnessError
+from harness.plugins._storage.guard import OutputGuard
 
 STALLING_OUTPUT = """
     import time
@@ -24,7 +25,7 @@ STALLING_OUTPUT = """
 
 @pytest.mark.parametrize("max_hashed_bytes", [0, 1_000])
 def test_guard_replaces_only_its_own_unedited_output(max_hashed_bytes, monkeypatch):
-    monkeypatch.setattr(harness, "MAX_HASHED_OUTPUT_BYTES", max_hashed_bytes)
+    monkeypatch.setattr("harness.plugins._storage.guard.MAX_HASHED_OUTPUT_BYTES", max_hashed_bytes)
     path = Path("out/file")
     OutputGuard("table").write_bytes(path, b"first")
     OutputGuard("table").write_bytes(path, b"second")

@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 from helpers import MLP, compute_perplexity, run_cell, write_feature, write_file
 
-from harness import FEATURE, MODEL, RECIPE, HarnessError, Registry
+from harness import FEATURE, MODEL, RECIPE, VIEW, HarnessError, Registry
 from harness.plugins._activations.recording import READER
-from harness.plugins._inference.views import VIEW
 
 SIDE_EFFECT = "open('executed', 'w').close()\n"
 

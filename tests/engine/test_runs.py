@@ -20,6 +20,7 @@ from helpers import (
 
 import harness
 from harness import HarnessError
+from harness.plugins._storage.run_directory import list_history_files
 from harness.plugins.model import LanguageModel
 
 FEATURE_DRIVEN_CHAIN = """
@@ -138,7 +139,7 @@ def test_foreign_or_edited_results_file_needs_force(run_cli):
 def test_released_run_directory_accepts_new_runs():
     copy_stored_files()
     run_cell(out="run-1")
-    assert len(harness.list_history_files(Path("run-1"))) == 2
+    assert len(list_history_files(Path("run-1"))) == 2
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGINT])
@@ -168,7 +169,7 @@ def test_concurrent_runs_can_share_a_directory():
     processes = [start_cli(*arguments) for _ in range(2)]
     first, second = (json.loads(process.communicate()[0]) for process in processes)
     assert get_figures(first) == get_figures(second)
-    assert len(harness.list_history_files(Path("out"))) == 2
+    assert len(list_history_files(Path("out"))) == 2
     for result in first:
         assert LanguageModel.load(Path("out/cells", result["key"])).log_probs("The").shape == (3,)
 

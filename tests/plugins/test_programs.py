@@ -12,8 +12,9 @@ from helpers import (
     write_file,
 )
 
-from harness import HarnessError, list_history_files
+from harness import HarnessError
 from harness.plugins._activations.summary import FEW_FIRINGS, TRIVIAL
+from harness.plugins._storage.run_directory import list_history_files
 from harness.plugins.programs import fit_programs
 from harness.plugins.show import show_feature
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import click
 
-from harness import force_option, plugin, print_result
+from harness import plugin, print_result
 
 from ...agts import DEFAULT_SCALE, DEFAULT_TOP_K, export_agts
 from .._options import add_model_options
+from .._run_options import force_option
 
 
 @plugin("exporter")

@@ -4,10 +4,11 @@ from typing import Any
 
 import click
 
-from harness import force_option, plugin
+from harness import plugin
 
 from ...arpa import export_arpa
 from .._options import add_model_options
+from .._run_options import force_option
 
 
 @plugin("exporter")

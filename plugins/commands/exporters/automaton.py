@@ -2,10 +2,11 @@
 
 import click
 
-from harness import force_option, plugin
+from harness import plugin
 
 from ...model import LanguageModel
 from .._options import add_model_options
+from .._run_options import force_option
 
 
 @plugin("exporter")

@@ -2,11 +2,12 @@
 
 import click
 
-from harness import force_option, plugin, print_result
+from harness import plugin, print_result
 
 from ...model import LanguageModel
 from ...prior import export_prior
 from .._options import add_model_options
+from .._run_options import force_option
 
 
 @plugin("exporter")

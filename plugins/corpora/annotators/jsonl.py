@@ -3,9 +3,10 @@
 import json
 from collections.abc import Iterator
 
-from harness import RecordFile, plugin
+from harness import plugin
 
 from ..._inference.streaming import batch_records
+from ..._reading.documents import RecordFile
 from ..._storage.annotator import NewFields
 from ..formats.jsonl import parse_json_lines
 

@@ -3,10 +3,11 @@
 import io
 from collections.abc import Iterator
 
-from harness import RecordFile, plugin
+from harness import plugin
 
 from ..._extras import import_extra
 from ..._inference.streaming import batch_records
+from ..._reading.documents import RecordFile
 from ..._storage.annotator import NewFields
 from ..formats.parquet import ParquetReader
 

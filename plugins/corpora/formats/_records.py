@@ -5,7 +5,9 @@ import io
 import itertools
 from collections.abc import Iterator, Sequence
 
-from harness import HarnessError, RecordFile
+from harness import HarnessError
+
+from ..._reading.documents import RecordFile
 
 RAW_TEXT_REMEDY = 'To model the file as it is, set the format to "text"'
 MAX_CSV_FIELD_LENGTH = 2**31 - 1

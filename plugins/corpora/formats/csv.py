@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from harness import RecordFile, plugin
+from harness import plugin
 
+from ..._reading.documents import RecordFile
 from ._records import read_delimited
 
 

@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from harness import HarnessError, RecordFile, plugin
+from harness import HarnessError, plugin
 
+from ..._reading.documents import RecordFile
 from ._records import RAW_TEXT_REMEDY, find_text_field, read_lines, require_string
 
 

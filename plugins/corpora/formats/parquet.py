@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from harness import HarnessError, RecordFile, plugin
+from harness import HarnessError, plugin
 
 from ..._extras import import_extra
+from ..._reading.documents import RecordFile
 from ._records import find_text_field, require_string
 
 ROWS_PER_BATCH = 256

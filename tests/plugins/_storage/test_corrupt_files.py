@@ -71,7 +71,9 @@ def test_model_with_valid_checksums_but_invalid_arrays_is_refused(name, change):
 def test_kernels_stay_in_bounds_on_an_unsorted_trie(name, unit, monkeypatch):
     """CI runs this with NUMBA_BOUNDSCHECK=1, where an out-of-bounds access raises IndexError."""
     fit_model(f"corpus.unit={unit}", "model.baselines=kneser_ney").save("model.bin")
-    monkeypatch.setattr("harness.PROBE_TOLERANCE", 1e9)  # as if the probe were forged too
+    monkeypatch.setattr(
+        "harness.plugins._storage.probe.PROBE_TOLERANCE", 1e9
+    )  # as if the probe were forged too
     file = ArrayFile(Path("model.bin"))
     generator = np.random.default_rng(0)
     accepted_count = 0

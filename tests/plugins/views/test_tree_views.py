@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from harness import Registry, Vocabulary
-from harness.plugins._inference.views import VIEW
+from harness import VIEW, Registry, Vocabulary
 from harness.plugins._lexicon.lexicon import Lexicon, attach_lexicon
 
 WORDS = ["the", "a", "cat", "dog", "\n"]
