@@ -939,18 +939,14 @@ class CsrCounts(NamedTuple):
         map_tasks = map_in_threads if is_large else map
         return cls(*map_tasks(operator.call, tasks))
 
-    def take_entries(self, offsets: Array, entries: slice | Array) -> CsrCounts:
-        """Return `entries`, divided into rows by `offsets`. A slice gives views."""
-        return CsrCounts(offsets, *(array[entries] for array in self[1:]))
-
-    def trim(self) -> CsrCounts:
+    def copy_used_entries(self) -> CsrCounts:
         """Return a copy without the unused capacity."""
         entry_count = self.offsets[-1]
         return CsrCounts(self.offsets, *[array[:entry_count].copy() for array in self[1:]])
 
 
 NO_CHILDREN = np.empty(0, np.int64)
-NO_COUNTS = CsrCounts.allocate(np.empty((0, 2), np.int32), 0).trim()  # has no rows
+NO_COUNTS = CsrCounts.allocate(np.empty((0, 2), np.int32), 0).copy_used_entries()  # has no rows
 
 
 class TrieLevel(NamedTuple):
@@ -958,7 +954,8 @@ class TrieLevel(NamedTuple):
 
     Attributes:
         spans: int32 [row_count, 2] the slot range of each context.
-        child_counts: one entry for each child: the symbol that it adds, and its frequency.
+        child_counts: one entry for each child: the symbol that it adds, its frequency, and as its
+            continuation count, how many documents it ends.
         child_spans: int32 [child_count, 2] each child's slot range; empty if no token follows it.
     """
 
@@ -985,8 +982,7 @@ def _count_children(trie: Trie, level: TrieLevel) -> None:
     [1, 3). Slot 1 starts the document, so the only child is "ba": symbol b, count 1, slots [2, 3).
     At the root, each document's last token is not counted.
 
-    Reads `level.spans`. Fills `level.child_counts` and `level.child_spans`, which are preallocated;
-    `_count_next_tokens` completes the continuation counts.
+    Reads `level.spans`. Fills `level.child_counts` and `level.child_spans`, which are preallocated.
     """
     symbols = trie.symbols
     positions = trie.sorted_positions
@@ -1108,6 +1104,7 @@ def _count_next_tokens(
     deeper: CsrCounts,
     accumulator: Array,
     output: CsrCounts,
+    child_continuations: Array,
 ) -> None:
     """Count the tokens that follow each context of `level`, by summing over its children.
 
@@ -1120,6 +1117,7 @@ def _count_next_tokens(
     counted_children: ascending indices of the children that have a row in `deeper`. The other
     children are counted from their slots. accumulator: int32 [vocab_size, 3] scratch, zero on entry
     and on return. output: preallocated, with one row for each context.
+    child_continuations: [child_count] output: each child's next tokens and document ends.
     """
     next_tokens = trie.next_tokens
     excluded_mask = trie.excluded_mask
@@ -1160,7 +1158,7 @@ def _count_next_tokens(
                         size = _accumulate_token(accumulator, tokens, size, token, 1, is_new)
                         accumulator[token, _LAST_CHILD] = child + 1
                         type_count += is_new
-            children.continuation_counts[child] += type_count
+            child_continuations[child] = children.continuation_counts[child] + type_count
 
         row_start = output.offsets[row]
         if size - row_start > 1:
@@ -1175,21 +1173,26 @@ def _count_next_tokens(
         output.offsets[row + 1] = size
 
 
+class LevelCounts(NamedTuple):
+    """The counts of the token after, and of the token before, each of some contexts."""
+
+    forward: CsrCounts
+    reverse: CsrCounts
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        return cls(*map(CsrCounts.concatenate, zip(*parts, strict=True)))
+
+
 class LevelCounter:
-    """Runs the two counting kernels on a trie. Subclasses add caching, or omit the root's entries.
+    """Runs the two counting kernels on a trie, and keeps the counts of its root."""
 
-    Attributes:
-        is_shared: whether it serves several tables.
-    """
-
-    def __init__(self, trie: Trie, is_shared: bool = True) -> None:
+    def __init__(self, trie: Trie) -> None:
         self.trie = trie
-        self.is_shared = is_shared
         self.cache = OnceCache()
 
     def exclude_fold(self, fold: Fold) -> LevelCounter:
-        """Return a counter for one table."""
-        return LevelCounter(self.trie.exclude_fold(fold), is_shared=False)
+        return LevelCounter(self.trie.exclude_fold(fold))
 
     @cache_per_owner
     def _get_accumulator(self, _thread_id: int) -> Array:
@@ -1203,34 +1206,39 @@ class LevelCounter:
         if has_children:
             _count_children(self.trie, TrieLevel(depth, spans, child_counts, child_spans))
         child_count = child_counts.offsets[-1]
-        return TrieLevel(depth, spans, child_counts.trim(), child_spans[:child_count].copy())
+        return TrieLevel(
+            depth, spans, child_counts.copy_used_entries(), child_spans[:child_count].copy()
+        )
 
-    def count_next_tokens(
+    def count_level(
         self, level: TrieLevel, counted_children: Array, deeper: CsrCounts
-    ) -> CsrCounts:
-        """Count what follows each context. `deeper` has a row for each of `counted_children`."""
-        output = CsrCounts.allocate(level.spans, self.trie.vocab_size)
+    ) -> LevelCounts:
+        """Count both sides of each context. `deeper` has a row for each of `counted_children`."""
+        forward = CsrCounts.allocate(level.spans, self.trie.vocab_size)
+        continuations = np.empty(len(level.child_spans), np.int32)
         accumulator = self._get_accumulator(threading.get_ident())
-        _count_next_tokens(self.trie, level, counted_children, deeper, accumulator, output)
-        return output.trim()
+        _count_next_tokens(
+            self.trie, level, counted_children, deeper, accumulator, forward, continuations
+        )
+        reverse = level.child_counts._replace(continuation_counts=continuations)
+        return LevelCounts(forward.copy_used_entries(), reverse)
 
     @once_property
     def root_level(self) -> TrieLevel:
         return self.split_spans(np.array([[0, len(self.trie.sorted_positions)]], np.int32), 0)
 
-    def count_root_tokens(self, counted_children: Array, deeper: CsrCounts) -> CsrCounts:
-        """Like `count_next_tokens` for `root_level`. The arguments only affect the speed."""
-        count = partial(self.count_next_tokens, self.root_level, counted_children, deeper)
-        return self.cache.get(LevelCounter.count_root_tokens, count)
+    def count_root(self, counted_children: Array, deeper: CsrCounts) -> LevelCounts:
+        """Like `count_level` for `root_level`. The arguments only affect the speed."""
+        count = partial(self.count_level, self.root_level, counted_children, deeper)
+        return self.cache.get(LevelCounter.count_root, count)
 
     @cache_per_owner
     def get_roots(self, estimate_root: RootEstimator) -> tuple[RootCounts, RootCounts]:
         """Return the forward and the reverse counts of the empty context."""
-        next_counts = self.count_root_tokens(NO_CHILDREN, NO_COUNTS)
-        make_root = partial(RootCounts, estimate_root=estimate_root, is_shared=self.is_shared)
-        forward = make_root(next_counts, self.trie.vocab_size)
+        forward, reverse = self.count_root(NO_CHILDREN, NO_COUNTS)
         alphabet_size = max(self.trie.vocab_size, self.trie.alphabet_size)
-        return forward, make_root(self.root_level.child_counts, alphabet_size)
+        forward_root = RootCounts(forward, self.trie.vocab_size, estimate_root)
+        return forward_root, RootCounts(reverse, alphabet_size, estimate_root)
 
 
 @borrowing_kernel
@@ -1327,7 +1335,7 @@ class _KlArrays(NamedTuple):
 
     Attributes:
         mass, entropy, backoff_rows: [row_count].
-        root: from `RootCounts.interleave_logs`.
+        root: `RootCounts.probabilities_and_logs`.
         witten_bell: an output for the entries of all but the longest contexts.
         kl_gains: [row_count] output.
     """
@@ -1401,18 +1409,10 @@ def estimate_smoothed_root(counts: Array) -> Array:
 
 
 class RootCounts:
-    """The counts of the token on one side of the empty context.
+    """The counts of the token on one side of the empty context, which all tables share."""
 
-    Attributes:
-        is_shared: as in `LevelCounter`. If not, it caches no logarithms, and `csr` becomes a view
-            of its table's, because a fit retains one for each fold.
-    """
-
-    def __init__(
-        self, csr: CsrCounts, alphabet_size: int, estimate_root: RootEstimator, is_shared: bool
-    ) -> None:
+    def __init__(self, csr: CsrCounts, alphabet_size: int, estimate_root: RootEstimator) -> None:
         self.csr = csr
-        self.is_shared = is_shared
         self.cache = OnceCache()
         self._alphabet_size = alphabet_size
         self._estimate_root = estimate_root
@@ -1432,75 +1432,33 @@ class RootCounts:
         counts[self.csr.tokens] = self.csr.counts
         return self._estimate_root(counts)
 
-    def interleave_logs(self) -> Array:
-        """Return [2 * alphabet_size]: each probability and its logarithm, for one cache miss."""
-        cache = self.cache if self.is_shared else OnceCache()
-        return cache.get(RootCounts.interleave_logs, self._interleave_logs_uncached)
-
-    def _interleave_logs_uncached(self) -> Array:
+    @once_property
+    def probabilities_and_logs(self) -> Array:
+        """[2 * alphabet_size] Each probability and its logarithm, for one cache miss."""
         with np.errstate(divide="ignore"):  # an unsmoothed root has zeros
             return np.column_stack([self.distribution, np.log(self.distribution)]).ravel()
 
 
+@dataclass(frozen=True, eq=False)
 class DirectionalCounts:
     """The counts of the token on one side of each context in a `ContextTable`.
 
     Attributes:
-        csr_parts: consecutive rows of `csr`, until that is first read.
+        csr: the counts, with one row for each context.
         backoff_rows: [row_count] the row of each context without its token furthest from this side.
         depth_offsets: the first row of each context length, and then the row count.
     """
 
-    def __init__(
-        self,
-        csr_parts: list[CsrCounts],
-        backoff_rows: Array,
-        depth_offsets: list[int],
-        root_counts: RootCounts,
-    ) -> None:
-        self.csr_parts = csr_parts
-        self.backoff_rows = backoff_rows
-        self.depth_offsets = depth_offsets
-        self.root_counts = root_counts
-        self.cache = OnceCache()
-
-    @once_property
-    def csr(self) -> CsrCounts:
-        """The counts, with one row for each context. See `BackoffChain.reads_root_counts`."""
-        csr = CsrCounts.concatenate(self.csr_parts)
-        self.csr_parts = []
-        if not self.root_counts.is_shared:  # frees the root's own copy
-            self.root_counts.csr = csr.take_entries(csr.offsets[:2], slice(csr.offsets[1]))
-        return csr
-
-    @property
-    def has_root_counts(self) -> bool:
-        return self.csr.offsets[1] == len(self.root_counts.csr.tokens)
-
-    @once_property
-    def complete_csr(self) -> CsrCounts:
-        """`csr` with all of the root's entries."""
-        if self.has_root_counts:
-            return self.csr
-        offsets = self.csr.offsets[1:]
-        other_rows = self.csr.take_entries(offsets - offsets[0], slice(offsets[0], None))
-        return CsrCounts.concatenate([self.root_counts.csr, other_rows])
-
-    def count_types(self, rows: slice | Array) -> Array:
-        """Return `types[rows]`."""
-        offsets = self.csr.offsets
-        type_counts = offsets[1:][rows] - offsets[:-1][rows]
-        root_type_count = len(self.root_counts.csr.tokens)
-        if not isinstance(rows, slice):
-            type_counts[rows == 0] = root_type_count
-        elif not rows.start:
-            type_counts[:1] = root_type_count
-        return type_counts
+    csr: CsrCounts
+    backoff_rows: Array
+    depth_offsets: list[int]
+    root_counts: RootCounts
+    cache: OnceCache = field(default_factory=OnceCache, repr=False)
 
     @once_property
     def types(self) -> Array:
         """[row_count] The number of distinct tokens."""
-        return self.count_types(slice(None))
+        return np.diff(self.csr.offsets)
 
     @once_property
     def _mass_and_entropy(self) -> tuple[Array, Array]:
@@ -1532,7 +1490,7 @@ class DirectionalCounts:
             self.mass,
             self.entropy_nats,
             self.backoff_rows,
-            self.root_counts.interleave_logs(),
+            self.root_counts.probabilities_and_logs,
             witten_bell=np.empty(self.csr.offsets[self.depth_offsets[-2]]),
             kl_gains=np.zeros(len(self.backoff_rows)),
         )
@@ -1632,13 +1590,13 @@ def build_context_table(
         first_row += len(level_rows)
     selected_children.append(NO_CHILDREN)
 
-    reverse_counts = [level.child_counts for level in levels]
-    forward_counts: list[CsrCounts] = []
+    level_counts: list[LevelCounts] = []
     deeper = NO_COUNTS
     while len(levels) > 1:
-        deeper = counter.count_next_tokens(levels.pop(), selected_children.pop(), deeper)
-        forward_counts.insert(0, deeper)
-    forward_counts.insert(0, counter.count_root_tokens(selected_children.pop(), deeper))
+        level_counts.insert(0, counter.count_level(levels.pop(), selected_children.pop(), deeper))
+        deeper = level_counts[0].forward
+    level_counts.insert(0, counter.count_root(selected_children.pop(), deeper))
+    forward_counts, reverse_counts = LevelCounts.concatenate(level_counts)
 
     row_counts = [len(rows) for rows in backoff_rows]
     depth_offsets = list(itertools.accumulate(row_counts, initial=0))
@@ -1830,7 +1788,7 @@ class Contexts:
     @cached_property
     def types(self) -> Column:
         """The number of distinct tokens that follow the context."""
-        return _make_read_only(self._side.count_types(self._rows))
+        return _make_read_only(self._side.types[self._rows])
 
     @cached_property
     def entropy(self) -> Column:
@@ -1874,13 +1832,9 @@ class Contexts:
         return _make_read_only(tokens)
 
     @cached_property
-    def _csr(self) -> CsrCounts:
-        return self._side.csr if self.depth.all() else self._side.complete_csr
-
-    @cached_property
     def next_counts(self) -> SparseCounts:
         """How often each token follows the context, by ascending token id."""
-        csr = self._csr
+        csr = self._side.csr
         return SparseCounts(
             start=_make_read_only(csr.offsets[:-1][self._rows]),
             stop=_make_read_only(csr.offsets[1:][self._rows]),
@@ -1891,7 +1845,7 @@ class Contexts:
     @cached_property
     def continuation_counts(self) -> SparseCounts:
         """Kneser-Ney counts: the number of distinct tokens that precede each n-gram."""
-        counts = _make_read_only(self._csr.continuation_counts)
+        counts = _make_read_only(self._side.csr.continuation_counts)
         return self.next_counts._replace(counts=counts)
 
     @cached_property
@@ -2283,17 +2237,7 @@ def fill_chain_distributions(
 
 
 class BackoffChain(Model):
-    """A model that is a single chain of backoffs, and can therefore be exported as ARPA.
-
-    Attributes:
-        reads_root_counts: whether the weights of other contexts depend on the root's entries in
-            `csr`. If not, a table may omit them, and `BackoffWeights.root` is then not used.
-        reads_reverse_counts: whether `compute_weights` uses `table.reverse`, or any feature. If
-            not, all contexts can be computed a few at a time.
-    """
-
-    reads_root_counts: ClassVar[bool] = True
-    reads_reverse_counts: ClassVar[bool] = True
+    """A model that is a single chain of backoffs, and can therefore be exported as ARPA."""
 
     @abstractmethod
     def compute_weights(self, batch: Batch) -> BackoffWeights:
@@ -2592,7 +2536,6 @@ class LinearGate(BackoffChain):
         initial_theta: by column name, the weights of a similar gate, for a quicker and looser fit.
     """
 
-    reads_root_counts = False
     initial_theta: Mapping[str, float] = frozendict()
 
     def _optimize(self, objective: LinearObjective) -> Optimum:

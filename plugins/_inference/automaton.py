@@ -24,9 +24,8 @@ from harness import (
     prefetch,
 )
 
-from .all_contexts import FullTable, count_all_contexts
+from .all_contexts import FullTable, count_all_contexts, make_table_batch
 from .probabilities import compute_probabilities
-from .shards import make_table_batch
 from .words import HASH_MULTIPLIER, NEWLINE, WordTable, find_word_id, hash_word
 
 LANE_COUNT = 32  # independent sequences that are interleaved, so that their cache misses overlap
@@ -68,13 +67,14 @@ def build_automaton(
     counts: IndexedCorpus, model: BackoffChain, max_length: int = MAX_DEPTH
 ) -> BackoffAutomaton:
     """Return the automaton of the contexts that have up to `max_length` tokens."""
-    table = count_all_contexts(counts, model.components.depth, max_length)
-    return convert_to_automaton(counts, table, model)
+    contexts = count_all_contexts(counts, model.components.depth, max_length)
+    return convert_to_automaton(counts, contexts, model)
 
 
 def convert_to_automaton(
-    counts: IndexedCorpus, table: FullTable, model: BackoffChain
+    counts: IndexedCorpus, contexts: FullTable, model: BackoffChain
 ) -> BackoffAutomaton:
+    table, _, next_rows = contexts
     weights = model.compute_weights(make_table_batch(counts, table))
     offsets, tokens, _, _ = table.forward.csr
     root_next_rows = np.zeros(len(weights.root) + 2, np.int32)
@@ -83,7 +83,7 @@ def convert_to_automaton(
         root_next_rows[table.oldest_tokens[rows]] = np.arange(rows.start, rows.stop)
     tasks = [
         partial(_build_entry_table, offsets, tokens),
-        partial(compute_probabilities, table.forward, weights, table.next_rows, root_next_rows),
+        partial(compute_probabilities, table.forward, weights, next_rows, root_next_rows),
     ]
     entry_table, probabilities = map_in_threads(operator.call, tasks)
     return BackoffAutomaton(
@@ -96,7 +96,7 @@ def convert_to_automaton(
         direct=weights.direct,
         backoff=weights.backoff,
         probabilities=probabilities,
-        next_rows=table.next_rows,
+        next_rows=next_rows,
         root_next_rows=root_next_rows,
     )
 

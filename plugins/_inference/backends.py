@@ -25,6 +25,7 @@ from harness import (
     split_range,
 )
 
+from .all_contexts import count_all_contexts, make_table_batch
 from .automaton import (
     BackoffAutomaton,
     advance_by_word,
@@ -39,7 +40,6 @@ from .context_cache import append_target, make_cached_batch
 from .history import count_obsolete_tokens
 from .inputs import TokenConverter, encode_complete_texts
 from .sampling import SparseDistribution, compute_sparse_distribution
-from .shards import compute_root_distribution
 from .words import get_word_table
 
 TOKENS_PER_SCORING_TASK = 50_000
@@ -175,21 +175,17 @@ class ChainTrieBackend(TrieBackend):
 
     @cached_property
     def root(self) -> Array:
-        return compute_root_distribution(self.counts, self.model)
+        table, *_ = count_all_contexts(self.counts, self.depth, 0)
+        return self.model.compute_weights(make_table_batch(self.counts, table)).root
 
     def _compute_weights(self, tokens: Array, positions: Array) -> tuple[Batch, BackoffWeights]:
-        has_root_counts = self.model.reads_root_counts
-        batch = make_cached_batch(self.counts, tokens, positions, self.depth, has_root_counts)
-        return batch, self.model.compute_weights(batch)._replace(root=self.root)
+        batch = make_cached_batch(self.counts, tokens, positions, self.depth)
+        return batch, self.model.compute_weights(batch)
 
     def read_prompt(self, tokens: Array) -> bytes:
         recent_tokens = tokens[-1 - self.depth :]
         boundaries = np.flatnonzero(recent_tokens == BOUNDARY)
         return super().read_prompt(recent_tokens[boundaries.max(initial=0) :])
-
-    def _compute_log_prob(self, history: Array, token_id: int) -> float:
-        batch, weights = self._compute_weights(*append_target(history, token_id))
-        return float(weights.compute_log_probs(batch)[0])
 
     def compute_sparse_distributions(
         self, tokens: Array, positions: Array

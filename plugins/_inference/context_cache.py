@@ -1,6 +1,6 @@
 """Prediction at a few positions, with a cache of the counts of frequent contexts."""
 
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 
@@ -14,18 +14,14 @@ from harness import (
     CsrCounts,
     IndexedCorpus,
     LevelCounter,
+    LevelCounts,
     PositionSelector,
-    RootCounts,
-    RootEstimator,
     Text,
     Trie,
     TrieLevel,
     borrowing_kernel,
     cache_per_owner,
-    find_entries,
 )
-
-from .partial_root import PartialRootCounter
 
 # Short contexts cost the most to count, and recur often enough to stay in a cache of this size.
 CONTEXT_CACHE_SIZE = 20_000
@@ -37,42 +33,33 @@ class ContextCache(LevelCounter):
 
     def __init__(self, counter: LevelCounter) -> None:
         super().__init__(counter.trie)
-        self.root_level = counter.root_level
-        self._counter = counter
-        self._get_counts = lru_cache(CONTEXT_CACHE_SIZE)(partial(_count_context, counter))
+        self.cache = counter.cache  # which has the root's counts
 
-    @staticmethod
-    def _is_cached(spans: Array) -> bool:
+        @lru_cache(CONTEXT_CACHE_SIZE)
+        def count_context(depth: int, start: int, stop: int) -> tuple[TrieLevel, LevelCounts]:
+            level = counter.split_spans(np.array([[start, stop]], np.int32), depth)
+            return level, counter.count_level(level, NO_CHILDREN, NO_COUNTS)
+
+        self._count_context = count_context
+
+    def _get_cached_contexts(self, spans: Array, depth: int) -> list[tuple[TrieLevel, LevelCounts]]:
+        """Return each context of a level, or none if the level is too small to cache."""
         start_sum, stop_sum = spans.sum(axis=0).tolist()
-        return stop_sum - start_sum > MIN_CACHED_SLOTS * len(spans)
+        if stop_sum - start_sum <= MIN_CACHED_SLOTS * len(spans):
+            return []
+        return [self._count_context(depth, start, stop) for start, stop in spans.tolist()]
 
     def split_spans(self, spans: Array, depth: int) -> TrieLevel:
-        if not self._is_cached(spans):
-            return self._counter.split_spans(spans, depth)
-        contexts = [self._get_counts(depth, start, stop) for start, stop in spans.tolist()]
-        return TrieLevel.concatenate([level for level, _ in contexts])
+        if contexts := self._get_cached_contexts(spans, depth):
+            return TrieLevel.concatenate([level for level, _ in contexts])
+        return super().split_spans(spans, depth)
 
-    def count_next_tokens(
+    def count_level(
         self, level: TrieLevel, counted_children: Array, deeper: CsrCounts
-    ) -> CsrCounts:
-        if not self._is_cached(level.spans):
-            return self._counter.count_next_tokens(level, counted_children, deeper)
-        spans = level.spans.tolist()
-        contexts = [self._get_counts(level.depth, start, stop) for start, stop in spans]
-        return CsrCounts.concatenate([next_counts for _, next_counts in contexts])
-
-    def count_root_tokens(self, counted_children: Array, deeper: CsrCounts) -> CsrCounts:
-        return self._counter.count_root_tokens(counted_children, deeper)
-
-    def get_roots(self, estimate_root: RootEstimator) -> tuple[RootCounts, RootCounts]:
-        return self._counter.get_roots(estimate_root)
-
-
-def _count_context(
-    counter: LevelCounter, depth: int, start: int, stop: int
-) -> tuple[TrieLevel, CsrCounts]:
-    level = counter.split_spans(np.array([[start, stop]], np.int32), depth)
-    return level, counter.count_next_tokens(level, NO_CHILDREN, NO_COUNTS)
+    ) -> LevelCounts:
+        if contexts := self._get_cached_contexts(level.spans, level.depth):
+            return LevelCounts.concatenate([counts for _, counts in contexts])
+        return super().count_level(level, counted_children, deeper)
 
 
 @cache_per_owner
@@ -112,27 +99,19 @@ def _copy_matched_tokens(
             symbols[index] = tokens[index]
 
 
-def _build_cached_table(has_root_counts: bool, batch: Batch) -> ContextTable:
+def _build_cached_table(batch: Batch) -> ContextTable:
     """The selector sees only tokens that are part of a context, so it adds few lead-in contexts."""
     counts = batch.counts
     symbols = np.full_like(batch.text.tokens, BOUNDARY)
     _copy_matched_tokens(counts.trie, batch.text.tokens, batch.positions, batch.depth, symbols)
-    counter: LevelCounter = _get_context_cache(counts)
-    if not has_root_counts:
-        offsets, root_symbols, _, _ = counter.root_level.child_counts
-        used_symbols = np.array(sorted(set(symbols.tolist())), np.int32)
-        children = find_entries(offsets, root_symbols, np.zeros_like(used_symbols), used_symbols)
-        counter = PartialRootCounter(counter, children[children >= 0])
-    return counts.count_contexts(PositionSelector(symbols, batch.positions, batch.depth), counter)
+    selector = PositionSelector(symbols, batch.positions, batch.depth)
+    return counts.count_contexts(selector, _get_context_cache(counts))
 
 
-def make_cached_batch(
-    counts: IndexedCorpus, tokens: Array, positions: Array, depth: int, has_root_counts: bool = True
-) -> Batch:
+def make_cached_batch(counts: IndexedCorpus, tokens: Array, positions: Array, depth: int) -> Batch:
     """Return the batch of a few `positions` in `tokens`, which start and end with BOUNDARY."""
     text = Text(tokens, counts.text.vocabulary)
-    build_table = partial(_build_cached_table, has_root_counts)
-    return Batch(counts, text, positions, depth, build_table=build_table)
+    return Batch(counts, text, positions, depth, build_table=_build_cached_table)
 
 
 def append_target(tokens: Array, target: int = 0) -> tuple[Array, Array]:

@@ -2,18 +2,28 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple, Never, cast
 
 import numpy as np
 
-from harness import Array, BackoffChain, IndexedCorpus, map_in_threads
+from harness import (
+    Array,
+    BackoffChain,
+    ContextTable,
+    HarnessError,
+    IndexedCorpus,
+    map_in_threads,
+    report_progress,
+)
 
-from .all_contexts import count_all_contexts, require_context_memory
+from .all_contexts import count_all_contexts, count_shard, make_table_batch, require_context_memory
 from .links import NgramRows, match_ngrams
 from .probabilities import compute_probabilities
-from .shards import Shard, compute_root_distribution, make_table_batch, map_shards
 
 BYTES_PER_SHARDED_CONTEXT = 40  # measured
+SLOTS_TIMES_DEPTH_PER_SHARD = 300_000
 NGRAMS_PER_BLOCK = 20_000
 DECIMAL_COUNT = 7
 LOG_ZERO = -99.0  # ARPA's log10 of zero
@@ -82,35 +92,64 @@ def split_into_blocks(table: NgramTable) -> BlocksByDepth:
 
 
 def _compute_table(
-    counts: IndexedCorpus, model: BackoffChain, root: Array, shard: Shard
+    counts: IndexedCorpus, model: BackoffChain, table: ContextTable, positions: Array
 ) -> NgramTable:
-    forward = shard.table.forward
-    weights = model.compute_weights(make_table_batch(counts, shard.table))._replace(root=root)
+    forward = table.forward
+    weights = model.compute_weights(make_table_batch(counts, table))
     return NgramTable(
         depth_offsets=np.array(forward.depth_offsets),
-        positions=shard.positions,
+        positions=positions,
         offsets=forward.csr.offsets,
         tokens=forward.csr.tokens,
-        root=root,
+        root=weights.root,
         backoff=weights.backoff,
         probabilities=compute_probabilities(forward, weights),
     )
 
 
+class _ReverseCountsError(HarnessError):
+    """A model read the reverse counts of a shard, which lack their backoffs."""
+
+
+class _UnavailableCounts:
+    def __getattr__(self, name: str) -> Never:
+        raise _ReverseCountsError
+
+
+def _list_ngrams_in_shards(
+    counts: IndexedCorpus, model: BackoffChain
+) -> tuple[Array, BlocksByDepth]:
+    depth = model.components.depth
+
+    def compute_shard(root_children: slice) -> NgramTable:
+        table, positions = count_shard(counts, depth, depth, root_children)
+        forward_table = replace(table, reverse=cast(Any, _UnavailableCounts()))
+        return _compute_table(counts, model, forward_table, positions)
+
+    root = compute_shard(slice(0, 0)).root
+    require_context_memory(counts, depth, BYTES_PER_SHARDED_CONTEXT)
+    slots_per_shard = SLOTS_TIMES_DEPTH_PER_SHARD // max(1, depth)
+    slots_per_shard += len(root) // 4  # each shard also has the root's entries
+    first_slots = np.arange(0, len(counts.trie.sorted_positions), slots_per_shard)
+    child_starts = counts.counter.root_level.child_spans[:, 0]
+    edges = sorted({*np.searchsorted(child_starts, first_slots).tolist(), len(child_starts)})
+
+    def list_blocks(index: int) -> BlocksByDepth:
+        report_progress("counting all contexts", index, len(edges) - 1)
+        return split_into_blocks(compute_shard(slice(edges[index], edges[index + 1])))
+
+    shards = map_in_threads(list_blocks, range(len(edges) - 1))
+    levels = itertools.zip_longest(*shards, fillvalue=[])
+    return root, [list(itertools.chain.from_iterable(level)) for level in levels]
+
+
 def list_ngrams(counts: IndexedCorpus, model: BackoffChain) -> tuple[Array, BlocksByDepth]:
     """Return the root distribution and all longer n-grams, a shard at a time if `model` allows."""
-    depth = model.components.depth
-    root = compute_root_distribution(counts, model)
-
-    def list_blocks(shard: Shard) -> BlocksByDepth:
-        return split_into_blocks(_compute_table(counts, model, root, shard))
-
-    if model.reads_root_counts or model.reads_reverse_counts:
-        full_table = count_all_contexts(counts, depth)
-        return root, list_blocks(Shard(full_table, full_table.positions))
-    require_context_memory(counts, depth, BYTES_PER_SHARDED_CONTEXT)
-    levels = itertools.zip_longest(*map_shards(list_blocks, counts, depth, depth), fillvalue=[])
-    return root, [list(itertools.chain.from_iterable(level)) for level in levels]
+    with suppress(_ReverseCountsError):
+        return _list_ngrams_in_shards(counts, model)
+    table, positions, _ = count_all_contexts(counts, model.components.depth)
+    ngrams = _compute_table(counts, model, table, positions)
+    return ngrams.root, split_into_blocks(ngrams)
 
 
 def make_unigram_block(root: Array, word_count: int) -> NgramBlock:

@@ -127,11 +127,11 @@ def _reestimate_probabilities(index: _NgramIndex, frequencies: Array, is_kept: A
 
 def prune_ngrams(counts: IndexedCorpus, model: BackoffChain, count: int) -> NgramTable:
     """Keep at most `count` n-grams besides the unigrams, and the contexts that they extend."""
-    table = count_all_contexts(counts, model.components.depth)
-    frequencies = table.forward.mass.astype(float)
-    positions = table.positions
-    automaton = convert_to_automaton(counts, table, model)
-    del table
+    contexts = count_all_contexts(counts, model.components.depth)
+    frequencies = contexts.table.forward.mass.astype(float)
+    positions = contexts.positions
+    automaton = convert_to_automaton(counts, contexts, model)
+    del contexts
     depth_offsets = automaton.depth_offsets
     entry_count = len(automaton.tokens)
     if entry_count - automaton.offsets[1] <= count:

@@ -338,8 +338,6 @@ class DiscountObjective:
 class DiscountGate(BackoffChain):
     """State: `theta` [VALUE_COUNT, column_count + 1] for raw columns, and their `spread`."""
 
-    reads_root_counts = False
-
     def _stack_columns(self, batch: Batch, rows: slice | None) -> tuple[slice, Array, Array]:
         """Return `rows`, with the root if they are the first, and their statistics and columns."""
         table = batch.table

@@ -104,9 +104,6 @@ def _apply_discounts(csr: CsrCounts, depths: Array, discounts: Array) -> tuple[A
 
 @plugin("model")
 class KneserNey(BackoffChain):
-    reads_root_counts = False
-    reads_reverse_counts = False
-
     def fit(self, training: TrainingData) -> None:
         max_depth = self.components.depth
 

@@ -7,9 +7,6 @@ from harness import Array, BackoffChain, BackoffWeights, Batch, plugin
 
 @plugin("model")
 class Unigram(BackoffChain):
-    reads_root_counts = False
-    reads_reverse_counts = False
-
     def compute_weights(self, batch: Batch) -> BackoffWeights:
         counts = batch.table.forward
         direct = np.zeros(len(counts.csr.counts))

@@ -5,9 +5,6 @@ from harness import BackoffChain, BackoffWeights, Batch, plugin
 
 @plugin("model")
 class WittenBell(BackoffChain):
-    reads_root_counts = False
-    reads_reverse_counts = False
-
     def compute_weights(self, batch: Batch) -> BackoffWeights:
         counts = batch.table.forward
         trust = counts.mass / (counts.mass + counts.types)

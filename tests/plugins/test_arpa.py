@@ -52,17 +52,15 @@ def test_kenlm_gives_the_model_probabilities(gate, unit):
     assert scores == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("gate", ["kneser_ney", "witten_bell", "unigram"])
+@pytest.mark.parametrize("gate", ["kneser_ney", "witten_bell", "unigram", "discount"])
 @for_each_unit
 def test_shards_give_the_same_file_as_one_table(gate, unit, monkeypatch):
     for index in range(20):  # an n-gram that only ends documents is not a context
         write_file(f"texts/{index}.txt", make_prose(200 + index, index) + "XYZ"[index % 3])
     overrides = ["corpus.path=texts", f"model.gate={gate}", f"corpus.unit={unit}"]
-    language_model = fit_model(*overrides)
-    with monkeypatch.context() as patch:
-        patch.setattr(language_model.get_model(), "reads_reverse_counts", True)
-        export_arpa(language_model, "whole.arpa")
-    monkeypatch.setattr("harness.plugins._inference.shards.SLOTS_TIMES_DEPTH_PER_SHARD", 300)
+    language_model = fit_model(*overrides, "model.features=['g','burstiness']")
+    export_arpa(language_model, "whole.arpa", max_ngrams=10**9)  # pruning uses one table
+    monkeypatch.setattr("harness.plugins._inference.ngram_lists.SLOTS_TIMES_DEPTH_PER_SHARD", 300)
     monkeypatch.setattr("harness.plugins._inference.ngram_lists.NGRAMS_PER_BLOCK", 5)
     monkeypatch.setattr("harness.plugins._inference.ngram_lists.count_all_contexts", None)
     export_arpa(language_model, "sharded.arpa")

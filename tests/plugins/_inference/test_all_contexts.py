@@ -5,8 +5,8 @@ from reference import FEATURE_NAMES, ReferenceCounts
 
 import harness
 from harness import Contexts, FeatureSet, IndexedCorpus, Registry, Vocabulary
-from harness.plugins._inference import costs, shards
-from harness.plugins._inference.all_contexts import count_all_contexts
+from harness.plugins._inference import costs
+from harness.plugins._inference.all_contexts import count_all_contexts, make_table_batch
 
 
 def make_text(generator, seed):
@@ -16,21 +16,20 @@ def make_text(generator, seed):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_joined_shards_match_the_reference(seed, monkeypatch):
+def test_all_contexts_match_the_reference(seed, monkeypatch):
     generator = np.random.default_rng(seed)
     depth = int(generator.integers(1, 7))
     text = make_text(generator, seed)
-    if seed % 2:  # several shards, and rows that are divided among threads
-        monkeypatch.setattr(shards, "SLOTS_TIMES_DEPTH_PER_SHARD", 20)
+    if seed % 2:  # rows that are divided among threads
         monkeypatch.setattr(harness, "_MAX_SERIAL_ROWS", 0)
         monkeypatch.setattr(harness, "_ROWS_PER_TASK", 3)
     counts = IndexedCorpus.build(text, depth)
-    table = count_all_contexts(counts, depth)
+    table, positions, next_rows = count_all_contexts(counts, depth)
     tokens = text.tokens.tolist()
     reference = ReferenceCounts(tokens, text.vocabulary.size, depth)
     expected_contexts = {context for context, items in reference.next_counts.items() if items}
 
-    batch = shards.make_table_batch(counts, table)
+    batch = make_table_batch(counts, table)
     padded_contexts = Contexts(batch, slice(0, table.row_count), 4).tokens
     contexts = [tuple(row[row >= 0].tolist()) for row in padded_contexts]
     assert contexts == sorted(expected_contexts, key=lambda item: (len(item), item[::-1]))
@@ -38,7 +37,7 @@ def test_joined_shards_match_the_reference(seed, monkeypatch):
     columns = FeatureSet(FEATURE_NAMES, Registry(), {"fit": {"block": 4}}).compute_columns(batch)
     csr = table.forward.csr
     for row, context in enumerate(contexts):
-        position = table.positions[row]
+        position = positions[row]
         assert tuple(tokens[position - len(context) : position]) == context
         assert contexts[table.reverse.backoff_rows[row]] == context[:-1]
         entries = slice(csr.offsets[row], csr.offsets[row + 1])
@@ -46,7 +45,7 @@ def test_joined_shards_match_the_reference(seed, monkeypatch):
         next_counts = dict(zip(next_tokens, csr.counts[entries], strict=True))
         assert next_counts == reference.next_counts[context]
         expected_rows = [row_by_context.get((*context, token), 0) for token in next_tokens]
-        assert table.next_rows[entries].tolist() == expected_rows
+        assert next_rows[entries].tolist() == expected_rows
         if row:
             values = {name: column[row - 1] for name, column in columns.items()}
             assert values == pytest.approx(reference.compute_features(context), abs=1e-9)
@@ -61,5 +60,5 @@ def test_context_count_is_estimated_from_a_sample(unit, copy_count, monkeypatch)
     text = Vocabulary(unit, symbols, is_open=True).encode([document] * copy_count)
     monkeypatch.setattr(costs, "MAX_SAMPLED_SLOTS", len(text.tokens) // 8 + 1)  # a stride of 8
     counts = IndexedCorpus.build(text, 6)
-    row_count = count_all_contexts(counts, 6).row_count
+    row_count = count_all_contexts(counts, 6).table.row_count
     assert costs.estimate_context_count(counts, 6) == pytest.approx(row_count, rel=0.1)

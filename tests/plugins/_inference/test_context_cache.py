@@ -22,17 +22,13 @@ def describe_contexts(batch):
 
 @pytest.mark.parametrize("unit", ["char", "word"])
 @pytest.mark.parametrize(("cache_size", "min_slots"), [(1, 0), (1_000, 0), (1_000, 40)])
-@pytest.mark.parametrize("has_root_counts", [True, False])
-def test_cached_contexts_equal_those_of_a_plain_batch(
-    unit, cache_size, min_slots, has_root_counts, monkeypatch
-):
+def test_cached_contexts_equal_those_of_a_plain_batch(unit, cache_size, min_slots, monkeypatch):
     monkeypatch.setattr(context_cache, "CONTEXT_CACHE_SIZE", cache_size)
     monkeypatch.setattr(context_cache, "MIN_CACHED_SLOTS", min_slots)
     language_model = fit_model(f"corpus.unit={unit}", "model.depth=5")
     counts = language_model.counts
     text = language_model.encode([make_prose(60, 1), "Zebra " + make_prose(30, 2)])
     for positions in text.find_target_positions()[:, None]:
-        cached = context_cache.make_cached_batch(counts, text.tokens, positions, 5, has_root_counts)
-        assert cached.table.forward.has_root_counts == has_root_counts
+        cached = context_cache.make_cached_batch(counts, text.tokens, positions, 5)
         expected = describe_contexts(Batch(counts, text, positions, 5))
         np.testing.assert_equal(describe_contexts(cached), expected)
