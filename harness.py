@@ -40,7 +40,7 @@ import unicodedata
 from abc import ABC, abstractmethod
 from annotationlib import Format, ForwardRef
 from collections import defaultdict
-from collections.abc import Buffer, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -2135,6 +2135,10 @@ class Model(ABC):
         """Return [depth, n]: each depth's weight relative to the shorter contexts, or NaN."""
         return np.full((batch.depth, len(batch)), np.nan)
 
+    def get_chain(self) -> BackoffChain | None:
+        """Return this model as a backoff chain, if it is one."""
+        return None
+
     def coefficients(self) -> dict[str, Any]:
         """Return readable parameters for the results: at least `theta` and `effects`, or none."""
         return {}
@@ -2242,6 +2246,9 @@ class BackoffChain(Model):
     @abstractmethod
     def compute_weights(self, batch: Batch) -> BackoffWeights:
         """Return the weights for the rows and entries of `batch.table.forward`."""
+
+    def get_chain(self) -> BackoffChain:
+        return self
 
     @staticmethod
     def interpolate_counts(counts: DirectionalCounts, trust: Array) -> BackoffWeights:
@@ -4945,7 +4952,7 @@ class PluginGroup(click.Group):
         return command
 
 
-def print_result(output: str | Buffer, ends_line: bool = True) -> None:
+def print_result(output: Any, ends_line: bool = True) -> None:
     """Erase the progress bar, if any, and print `output` to standard output."""
     for handler in log.handlers:
         if isinstance(handler, ConsoleHandler):

@@ -8,8 +8,8 @@ import numpy as np
 from harness import Array, Setting, report_progress
 
 from ._inference.automaton import BackoffAutomaton, build_automaton
-from ._inference.backends import AutomatonBackend, Backend, ChainTrieBackend
-from ._inference.costs import JobSize, select_prefix_length
+from ._inference.backends import Backend, ChainTrieBackend
+from ._inference.costs import CONTEXTS_PER_CALL, prefers_automaton
 from ._inference.sampling import (
     MAX_IDS_PER_SAMPLE,
     Sampler,
@@ -21,6 +21,7 @@ from .model import LanguageModel
 
 MAX_LENGTH = 100_000_000
 MAX_TEMPERATURE = 1e6
+MAX_PRECOMPUTED_LENGTH = 16  # longer contexts are numerous, and rarely reached
 MAX_DRAFTS = 24  # in one call to the trie; those after the first mismatch are discarded
 MAX_STEPS_PER_CALL = 100_000  # between progress reports
 CACHED_STATE_COUNT = 32  # enough to keep the sentence start, which has the most entries
@@ -56,11 +57,14 @@ class _Generation:
         token = sample_token(self._sampler, distribution, self._uniform_samples[self.step])
         self._write_token(token, self.step, self.token_count)
 
-    def extend_from_automaton(self, automaton: BackoffAutomaton, row_limit: int) -> None:
-        """A token from a state at or above `row_limit` is a draft, which the trie then checks.
+    def extend_from_automaton(self, automaton: BackoffAutomaton) -> None:
+        """If `automaton` lacks the longer contexts, a token from one of its longest is a draft.
 
-        The trie uses the same random number, so the text does not depend on `row_limit`.
+        The trie checks each draft with the same random number, so the text stays the same.
         """
+        row_limit = int(automaton.depth_offsets[-2])
+        if self._backend.automaton:
+            row_limit = len(automaton.backoff)
         drafts = np.empty((MAX_DRAFTS, 2), np.int64)
         samples = self._uniform_samples[self.step : self.step + MAX_STEPS_PER_CALL]
         step_count, self.token_count, draft_count = sample_sequence(
@@ -82,22 +86,22 @@ class _Generation:
                 return
 
 
-def _prepare_automaton(
-    language_model: LanguageModel, backend: Backend, length: int
-) -> tuple[BackoffAutomaton | None, int]:
-    """Return an automaton, if one lowers the cost, and its first row that is not exact.
+def _prepare_backend(
+    language_model: LanguageModel, model: str | None, length: int
+) -> tuple[Backend, BackoffAutomaton | None]:
+    """Return the backend, and an automaton if that is worth having for `length` tokens.
 
-    An automaton of only the shorter contexts is exact until the text matches one of its longest.
+    For a deep model, it has only the shorter contexts.
     """
-    if isinstance(backend, AutomatonBackend):
-        return backend.automaton, len(backend.automaton.backoff)
-    if language_model.backend != "auto" or not isinstance(backend, ChainTrieBackend):
-        return None, 0
-    max_length = select_prefix_length(backend.counts, backend.depth, length)
-    if not max_length:
-        return None, 0
-    automaton = build_automaton(backend.counts, backend.model, max_length)
-    return automaton, int(automaton.depth_offsets[-2])
+    job_size = length * CONTEXTS_PER_CALL
+    is_deep = language_model.depth > MAX_PRECOMPUTED_LENGTH
+    backend = language_model.get_backend(model, 0 if is_deep else job_size)
+    chain = backend.model.get_chain()
+    if backend.automaton or not (is_deep and chain and language_model.backend == "auto"):
+        return backend, backend.automaton
+    if prefers_automaton(backend.counts, MAX_PRECOMPUTED_LENGTH, job_size):
+        return backend, build_automaton(backend.counts, chain, MAX_PRECOMPUTED_LENGTH)
+    return backend, None
 
 
 def _make_sampler(backend: Backend, temperature: float, top_k: int) -> Sampler:
@@ -122,15 +126,14 @@ def generate(
     Setting(int, low=0).check("top_k", int(top_k))
     Setting(int, low=0).check("seed", int(seed))
     prompt_tokens = language_model.encode_prompt(prompt)
-    backend = language_model.get_backend(model, JobSize(step_count=length))
+    backend, automaton = _prepare_backend(language_model, model, length)
     sampler = _make_sampler(backend, float(temperature), int(top_k))
     uniform_samples = np.random.default_rng(seed).random(length)
     generation = _Generation(backend, sampler, prompt_tokens, uniform_samples)
-    automaton, row_limit = _prepare_automaton(language_model, backend, length)
     while generation.step < length:
         report_progress("generating tokens", generation.step, length)
         if automaton:
-            generation.extend_from_automaton(automaton, row_limit)
+            generation.extend_from_automaton(automaton)
         else:
             generation.extend_from_backend()
 

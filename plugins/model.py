@@ -1,5 +1,6 @@
 """A fitted model outside the run that produced it: loading, saving and prediction."""
 
+import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -33,7 +34,7 @@ from harness import (
     require_memory,
 )
 
-from ._inference.costs import JobSize, prefers_automaton
+from ._inference.costs import prefers_automaton
 from ._inference.inputs import convert_document, convert_documents, encode_independent_texts
 from ._inference.top_k import list_top_k
 from ._reading.documents import DocumentReader
@@ -306,8 +307,8 @@ class LanguageModel:
     def make_next_token_batch(self, tokens: Array) -> Batch:
         return make_cached_batch(self.counts, *append_target(tokens), self.depth)
 
-    def get_backend(self, model: str | None = None, job: JobSize | None = None) -> Backend:
-        """Return the backend of the prediction methods, or with `job`, the best one for that job.
+    def get_backend(self, model: str | None = None, job_size: float = math.inf) -> Backend:
+        """Return the backend of the prediction methods, or the best one for a job of `job_size`.
 
         With `backend="auto"`, a backoff chain has an automaton if that fits in memory. A job does
         not build one if the trie would be faster, but it uses one that exists or is in the file.
@@ -318,7 +319,7 @@ class LanguageModel:
         uses_automaton = self.backend == "automaton"
         if self.backend == "auto" and isinstance(self.get_model(role), BackoffChain):
             is_stored = self.file is not None and role in self.file.automata
-            uses_automaton = is_stored or prefers_automaton(self.counts, self.depth, job)
+            uses_automaton = is_stored or prefers_automaton(self.counts, self.depth, job_size)
         return self._make_backend(role, uses_automaton)
 
     @cache_per_owner

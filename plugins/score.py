@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -24,9 +24,9 @@ from harness import (
 )
 
 from ._inference.backends import Backend
-from ._inference.costs import JobSize
+from ._inference.costs import CONTEXTS_PER_CALL
 from ._inference.inputs import encode_complete_texts, encode_independent_texts, encode_word_lines
-from ._inference.streaming import CHUNK_LENGTH, StreamingReader, get_total_size, score_chunks
+from ._inference.streaming import StreamingReader, score_chunks
 from ._inference.totals import TokenScores, Totals
 from ._reading.files import find_files
 from ._runs.scheduler import connect_scheduler
@@ -38,7 +38,6 @@ from .model import LanguageModel
 GROUPINGS = ("file", "record", "line", "token")
 SCORED_RECORDS_KIND = "file of scored records"
 RECORD_FIELD_TYPES = {"log_prob": float, "ppl": float, "token_count": int}
-BYTES_PER_WORD = 5  # to estimate the tokens of a file, also by subwords
 
 type Row = dict[str, Any]
 
@@ -50,10 +49,15 @@ class TokenRows(NamedTuple):
     first_index: int
     scores: TokenScores
 
+    def spell_tokens(
+        self, vocabulary: Vocabulary, quote: Callable[[str], str] = str
+    ) -> dict[int, str]:
+        used_tokens = np.flatnonzero(np.bincount(self.scores.tokens)).tolist()
+        return {token: quote(vocabulary.spell(token)) for token in used_tokens}
+
     def list_rows(self, vocabulary: Vocabulary) -> list[Row]:
-        tokens = self.scores.tokens.tolist()
-        spellings = {token: vocabulary.spell(token) for token in set(tokens)}
-        pairs = zip(tokens, self.scores.log_probs.tolist(), strict=True)
+        spellings = self.spell_tokens(vocabulary)
+        pairs = zip(self.scores.tokens.tolist(), self.scores.log_probs.tolist(), strict=True)
         return [
             self.common_fields | {"index": index, "token": spellings[token], "log_prob": log_prob}
             for index, (token, log_prob) in enumerate(pairs, self.first_index)
@@ -112,11 +116,11 @@ def _name_file_in_errors(path: Path) -> Iterator[None]:
 
 class _FileScorer:
     def __init__(
-        self, language_model: LanguageModel, options: ScoringOptions, job: JobSize
+        self, language_model: LanguageModel, options: ScoringOptions, job_size: float
     ) -> None:
         self._language_model = language_model
         self._options = options
-        self._job = job
+        self._job_size = job_size
         self._vocabulary = language_model.vocabulary
         self.reader = language_model.make_reader(
             StreamingReader, encoding=options.encoding, format=options.format, field=options.field
@@ -124,7 +128,7 @@ class _FileScorer:
 
     @cached_property
     def _backend(self) -> Backend:
-        return self._language_model.get_backend(self._options.model, self._job)
+        return self._language_model.get_backend(self._options.model, self._job_size)
 
     def _make_scores(self, tokens: Array, log_probs: Array) -> TokenScores:
         recipe = self._language_model.components.recipe
@@ -212,7 +216,7 @@ class _RemoteScorer(NamedTuple):
     plugin_directories: tuple[str, ...]
     backend: str
     options: ScoringOptions
-    job: JobSize
+    job_size: float
 
     def score_file(self, task: FileTask) -> list[RowBlock]:
         return list(_load_worker_scorer(self).score_file(task))
@@ -225,13 +229,13 @@ def _load_worker_scorer(remote: _RemoteScorer) -> _FileScorer:
     )
     if not language_model.file or language_model.file.checksum != remote.checksum:
         raise HarnessError(f"{remote.model_path} is a different model on a worker")
-    return _FileScorer(language_model, remote.options, remote.job)
+    return _FileScorer(language_model, remote.options, remote.job_size)
 
 
 def _score_on_cluster(
     language_model: LanguageModel,
     options: ScoringOptions,
-    job: JobSize,
+    job_size: float,
     tasks: list[FileTask],
     address: str,
 ) -> Iterator[RowBlock]:
@@ -246,7 +250,7 @@ def _score_on_cluster(
         file.plugin_directories,
         language_model.backend,
         options,
-        job,
+        job_size,
     )
     absolute_tasks = [
         FileTask(path.absolute(), output_path and output_path.absolute())
@@ -286,13 +290,6 @@ def _require_annotator(path: Path, reader: StreamingReader) -> None:
         )
 
 
-def _estimate_job(paths: list[Path], vocabulary: Vocabulary) -> JobSize:
-    byte_count = get_total_size(paths)
-    bytes_per_token = BYTES_PER_WORD if vocabulary.unit in ("word", "subword") else 1
-    chunk_count = len(paths) + byte_count / CHUNK_LENGTH
-    return JobSize(text_count=chunk_count, token_count=byte_count / bytes_per_token)
-
-
 def stream_score_blocks(
     language_model: LanguageModel,
     files: Sequence[str | Path],
@@ -309,8 +306,10 @@ def stream_score_blocks(
         raise HarnessError(f"--out scores each record, so --by {options.by} does not apply")
     language_model.get_model(options.model)  # verifies the file and the name before any output
     paths = find_files(files, "FILES")
-    job = _estimate_job(paths, language_model.vocabulary)
-    scorer = _FileScorer(language_model, options, job)
+    job_size = sum(
+        np.inf if is_stream(path) else CONTEXTS_PER_CALL + path.stat().st_size for path in paths
+    )
+    scorer = _FileScorer(language_model, options, job_size)
     if options.by == "record" and not out:
         for path in paths:
             if not scorer.reader.has_records(path):
@@ -325,7 +324,7 @@ def stream_score_blocks(
             guard.require_replaceable(output_path)
         tasks = list(map(FileTask, paths, output_paths, strict=True))
     if scheduler:
-        yield from _score_on_cluster(language_model, options, job, tasks, scheduler)
+        yield from _score_on_cluster(language_model, options, job_size, tasks, scheduler)
         return
     for task in tasks:
         yield from scorer.score_file(task)

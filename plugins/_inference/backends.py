@@ -25,7 +25,6 @@ from harness import (
     split_range,
 )
 
-from .all_contexts import count_all_contexts, make_table_batch
 from .automaton import (
     BackoffAutomaton,
     advance_by_word,
@@ -75,6 +74,7 @@ class Backend(ABC):
     """Computes the predictions of one model. All backends give the same values, up to rounding."""
 
     name: ClassVar[str]
+    automaton: BackoffAutomaton | None = None
 
     def __init__(self, counts: IndexedCorpus, model: Model) -> None:
         self.counts = counts
@@ -175,8 +175,9 @@ class ChainTrieBackend(TrieBackend):
 
     @cached_property
     def root(self) -> Array:
-        table, *_ = count_all_contexts(self.counts, self.depth, 0)
-        return self.model.compute_weights(make_table_batch(self.counts, table)).root
+        history = self._decode_state(b"")
+        _, weights = self._compute_weights(*append_target(history))
+        return weights.root
 
     def _compute_weights(self, tokens: Array, positions: Array) -> tuple[Batch, BackoffWeights]:
         batch = make_cached_batch(self.counts, tokens, positions, self.depth)
@@ -227,6 +228,7 @@ class AutomatonBackend(Backend):
     """Has every context of a backoff chain. A state is a row of the automaton."""
 
     name = "automaton"
+    automaton: BackoffAutomaton
 
     def __init__(self, counts: IndexedCorpus, model: Model, automaton: BackoffAutomaton) -> None:
         super().__init__(counts, model)

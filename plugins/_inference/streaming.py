@@ -16,7 +16,6 @@ from harness import (
     Document,
     Unit,
     explain_decoding_errors,
-    is_stream,
     reject_nul_characters,
 )
 
@@ -116,11 +115,6 @@ class StreamingReader(DocumentReader):
                 records = enumerate(documents, 1)
             for numbers, documents in batch_records(records):
                 yield Chunk(documents, numbers)
-
-
-def get_total_size(paths: Iterable[Path]) -> float:
-    """Return the stored size of `paths` in bytes, which for a stream is unbounded."""
-    return sum(np.inf if is_stream(path) else path.stat().st_size for path in paths)
 
 
 def _move_cuts(chunks: Iterable[Chunk], unit: Unit) -> Iterator[Chunk]:

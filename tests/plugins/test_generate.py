@@ -54,6 +54,5 @@ def test_automaton_of_the_shorter_contexts_gives_the_same_text(gate, max_length,
     write_file("corpus.txt", topics["assignment"])
     overrides = [f"model.gate={gate}", "model.depth=9", f"corpus.unit={unit}"]
     expected = generate(LanguageModel.fit("small.toml", overrides, "automaton"), length=100)
-    monkeypatch.setattr("harness.plugins._inference.costs.get_memory_limit", lambda: 0)
-    monkeypatch.setattr("harness.plugins.generate.select_prefix_length", lambda *_: max_length)
+    monkeypatch.setattr("harness.plugins.generate.MAX_PRECOMPUTED_LENGTH", max_length)
     assert generate(fit_model(*overrides), length=100).tolist() == expected.tolist()
