@@ -4952,13 +4952,13 @@ class PluginGroup(click.Group):
         return command
 
 
-def print_result(output: Any, ends_line: bool = True) -> None:
+def print_result(output: str | bytes, ends_line: bool = True) -> None:
     """Erase the progress bar, if any, and print `output` to standard output."""
     for handler in log.handlers:
         if isinstance(handler, ConsoleHandler):
             handler.erase_progress()
     try:
-        click.echo(output if isinstance(output, str) else bytes(output), nl=ends_line)
+        click.echo(output, nl=ends_line)
     except OSError as error:
         error.filename = "standard output"
         raise
