@@ -42,7 +42,13 @@ from annotationlib import Format, ForwardRef
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractContextManager,
+    ContextDecorator,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial, wraps
@@ -78,6 +84,7 @@ from numba.core import event as numba_event
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 from numba.extending import intrinsic, is_jitted
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 __version__ = "0.1.0"
 
@@ -191,6 +198,34 @@ THREAD_COUNT: int = numba.config.NUMBA_NUM_THREADS
 _thread_pool = ThreadPoolExecutor(max(1, THREAD_COUNT - 1))
 
 
+class _BlasLimit(ContextDecorator):
+    """Holds BLAS to one thread, so that its sums do not depend on the thread count.
+
+    The setting is global, so it is restored when the last use on any thread ends.
+    """
+
+    def __init__(self) -> None:
+        self._controller = ThreadpoolController().select(user_api="blas")
+        self._lock = threading.Lock()
+        self._use_count = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._use_count:
+                self._limiter = self._controller.limit(limits=1)
+            self._use_count += 1
+
+    def __exit__(self, *_exception: object) -> None:
+        with self._lock:
+            self._use_count -= 1
+            if not self._use_count:
+                self._limiter.restore_original_limits()
+
+
+limit_blas_threads = _BlasLimit()
+
+
+@limit_blas_threads
 def map_in_threads[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Return `function(item)` for each item, computed on NUMBA_NUM_THREADS threads.
 
@@ -2284,7 +2319,7 @@ class BackoffChain(Model):
 
 MAX_LOGIT = 30.0  # so that no weight rounds to 0 or 1
 MAX_CACHED_POSITIONS = 300_000  # contexts and columns of a longer text are freed after use
-_TILE_SIZE = 512  # positions or rows per tile, to fit the L1 cache
+_TILE_SIZE = 512  # positions per tile, to fit the L1 cache
 _STANDARDIZATION_POSITIONS = 5_000
 _CONSTANT_COLUMN_TOLERANCE = 1e-12
 
@@ -2328,29 +2363,11 @@ def _arrange_gradient_batch(batch: Batch) -> _GradientBatch:
     )
 
 
-@vector_kernel
-def _compute_logits(columns: Array, theta: Array) -> Array:
-    """Return [n]: theta . [features, 1], clipped to MAX_LOGIT.
-
-    columns: [column_count, n]. theta: [column_count + 1], with the bias last.
-    """
-    logits = np.empty(columns.shape[1])
-    for start in range(0, len(logits), _TILE_SIZE):
-        tile = logits[start : start + _TILE_SIZE]
-        tile[:] = theta[-1]
-        for index in range(len(columns)):
-            weight = theta[index]
-            column = columns[index, start : start + _TILE_SIZE]
-            for i in range(len(tile)):
-                tile[i] += weight * column[i]
-        for i in range(len(tile)):
-            tile[i] = min(MAX_LOGIT, max(-MAX_LOGIT, tile[i]))
-    return logits
-
-
 def compute_linear_trust(columns: Array, theta: Array) -> Array:
     """Return [n]: sigmoid(theta . [features, 1]). columns: [column_count, n]."""
-    odds = np.exp(_compute_logits(columns, theta))
+    logits = theta[:-1] @ columns
+    logits += theta[-1]
+    odds = np.exp(logits.clip(-MAX_LOGIT, MAX_LOGIT, out=logits), out=logits)
     return np.divide(odds, odds + 1, out=odds)
 
 
@@ -2391,25 +2408,6 @@ def _backpropagate(
     return probabilities, logit_gradients
 
 
-@vector_kernel
-def _compute_theta_gradient(columns: Array, logit_gradients: Array) -> Array:
-    """Return [column_count + 1]: [features, 1] @ logit_gradients, independent of thread counts.
-
-    columns: [column_count, n]. logit_gradients: [n].
-    """
-    gradient = np.empty(len(columns) + 1)
-    for index, column in enumerate(columns):
-        total = 0.0
-        for i in range(len(logit_gradients)):
-            total += column[i] * logit_gradients[i]
-        gradient[index] = total
-    bias_gradient = 0.0
-    for i in range(len(logit_gradients)):
-        bias_gradient += logit_gradients[i]
-    gradient[-1] = bias_gradient
-    return gradient
-
-
 class Optimum(NamedTuple):
     point: Array
     step_count: int
@@ -2428,7 +2426,7 @@ def minimize_bfgs(
     """Minimise `objective`, which returns a loss and its gradient, starting from `point`."""
     loss, gradient = objective(point)
     for step_count in range(_BFGS_MAX_ITERATIONS):
-        step = -np.einsum("ij,j", inverse_hessian, gradient)  # BLAS would use threads
+        step = -inverse_hessian @ gradient
         if -step @ gradient < tolerance:
             return Optimum(point, step_count, has_converged=True)
         new_loss, new_gradient = objective(point + step)
@@ -2438,7 +2436,7 @@ def minimize_bfgs(
         gradient_change = new_gradient - gradient
         curvature = step @ gradient_change
         if curvature > 0:
-            implied_step = np.einsum("ij,j", inverse_hessian, gradient_change)
+            implied_step = inverse_hessian @ gradient_change
             step_weight = (1 + implied_step @ gradient_change / curvature) / 2
             half_update = np.outer(step, step_weight * step - implied_step) / curvature
             inverse_hessian = inverse_hessian + half_update + half_update.T
@@ -2454,6 +2452,7 @@ def compute_inverse_deviation(mean: Array, deviation: Array) -> Array:
     return 1 / np.where(is_variable, deviation, np.inf)
 
 
+@limit_blas_threads
 def map_feature_rows[R](function: Callable[[slice | None], R], table: ContextTable) -> list[R]:
     """Call `function` with each `rows` for which to compute feature columns in bounded memory."""
     if table.row_count <= MAX_CACHED_POSITIONS:
@@ -2499,8 +2498,8 @@ class LinearObjective:
             columns, batch = part
             trust = compute_linear_trust(columns, theta)
             probabilities, logit_gradients = _backpropagate(batch, trust, min_probability)
-            gradient = _compute_theta_gradient(columns, logit_gradients)
-            return np.append(gradient, -np.log(probabilities).sum())
+            loss = -np.log(probabilities).sum()
+            return np.append(columns @ logit_gradients, [logit_gradients.sum(), loss])
 
         means = np.sum(map_in_threads(evaluate_part, self._parts), axis=0) / self.position_count
         return means[-1], means[:-1]
@@ -2525,7 +2524,7 @@ def _fit_theta(objective: LinearObjective, initial_theta: Array | None = None) -
 
     standardized = (sample - mean[:, None]) * scale[:, None]
     inputs = np.vstack([standardized, np.ones(sample.shape[1])])
-    second_moments = np.einsum("ir,jr", inputs, inputs) / inputs.shape[1]
+    second_moments = inputs @ inputs.T / inputs.shape[1]
     hessian = _INITIAL_CURVATURE * second_moments + _INITIAL_DAMPING * np.eye(len(inputs))
     start = np.zeros(len(hessian))
     tolerance = _BFGS_TOLERANCE
@@ -4611,6 +4610,7 @@ class RunComponents:
         loaded = self.registry.loaded.get(f"{MODEL.name} {self.model_names.get(role)}")
         return loaded.supervise() if loaded else nullcontext()
 
+    @limit_blas_threads
     def fit_models(self, experiment: Experiment, training: TrainingData | None = None) -> None:
         training = training or experiment.prepare_training(self.depth, self.config["fit"])
         for role, model in self.models.items():

@@ -16,7 +16,7 @@ import click
 
 from harness import ROOT
 
-from . import corpora, features, pipeline, products, programs, records, verdicts
+from . import corpora, features, pipeline, programs, records, verdicts
 from .kenlm_peer import prepare_kenlm
 from .timing import (
     HARNESS,
@@ -41,7 +41,6 @@ PARTS = [
     "corpora",
     "verdicts",
     "records",
-    "products",
     "features",
 ]
 PUBLISHED = ROOT / "configs" / "published.toml"
@@ -203,9 +202,6 @@ class BenchmarkSuite:
 
     def measure_records(self) -> Iterator[list[Row]]:
         yield records.measure_records()
-
-    def measure_products(self) -> Iterator[list[Row]]:
-        yield products.compare_products()
 
     def measure_features(self) -> Iterator[list[Row]]:
         for unit in self.units:

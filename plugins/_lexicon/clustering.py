@@ -76,11 +76,11 @@ def _multiply_sparse(
 
 
 def _orthonormalize_columns(matrix: Array) -> Array:
-    """Return the left singular vectors of a tall `matrix`. BLAS would depend on its threads."""
-    eigenvalues, eigenvectors = np.linalg.eigh(np.einsum("ri,rj", matrix, matrix))
+    """Return the left singular vectors of a tall `matrix`."""
+    eigenvalues, eigenvectors = np.linalg.eigh(matrix.T @ matrix)
     is_kept = eigenvalues > MIN_RELATIVE_EIGENVALUE * eigenvalues[-1]
     transform = (eigenvectors[:, is_kept] / np.sqrt(eigenvalues[is_kept]))[:, ::-1]
-    return np.einsum("ri,ij->rj", matrix, transform.copy(), order="C")
+    return matrix @ transform
 
 
 def _embed_tokens(neighbors: Neighbors) -> Array:

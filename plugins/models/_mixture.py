@@ -30,7 +30,6 @@ from harness import (
 )
 
 from .._inference.views import ViewSet
-from ._matrix import pad_size
 from ._network import (
     INPUT_SCALE,
     MAX_STORED_INPUT,
@@ -38,6 +37,7 @@ from ._network import (
     dequantize_inputs,
     estimate_scales,
     map_shards,
+    pad_size,
     quantize_columns,
 )
 from ._sources import (

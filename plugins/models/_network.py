@@ -6,15 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness import Array, compute_inverse_deviation, get_clamped, prefetch, vector_kernel
-
-from ._matrix import add_product, multiply_by_transpose, pad_size
+from harness import Array, compute_inverse_deviation, limit_blas_threads
 
 INPUT_SCALE = 20  # an input x is stored as the int8 value x * INPUT_SCALE
 MAX_STORED_INPUT = 127
+LAYER_ALIGNMENT = 4  # the sizes of layers are multiples of this, also in saved models
 SHARD_ALIGNMENT = 64  # a multiple of every SIMD width
-CACHE_LINE_BYTES = 64
-EXAMPLE_PREFETCH_DISTANCE = 8
 
 
 def estimate_scales(samples: Sequence[Array]) -> Array:
@@ -33,111 +30,19 @@ def quantize_columns(columns: Sequence[Array], scales: Array, row_count: int) ->
     return quantized
 
 
-@vector_kernel
-def _prefetch_example(rows: Array, examples: Array, index: int) -> None:
-    """Request the row of `rows` [n, width] that a later element of `examples` selects."""
-    row = rows[get_clamped(examples, index + EXAMPLE_PREFETCH_DISTANCE)]
-    for offset in range(0, len(row), CACHE_LINE_BYTES // row.itemsize):
-        prefetch(row, offset)
-
-
-@vector_kernel
-def _dequantize_packed(packed: Array, examples: Array) -> Array:
-    """Return float32 [4 * word_count, len(examples)] from int32 `packed` [n, word_count].
-
-    Each word has four int8 inputs, which are transposed together and then unpacked with SIMD.
-    """
-    word_count = packed.shape[1]
-    inputs = np.empty((4 * word_count, len(examples)), np.float32)
-    tile = np.empty((word_count, SHARD_ALIGNMENT), np.int32)
-    for start in range(0, len(examples), SHARD_ALIGNMENT):
-        tile_length = min(SHARD_ALIGNMENT, len(examples) - start)
-        for i in range(tile_length):
-            _prefetch_example(packed, examples, start + i)
-            example = examples[start + i]
-            for word in range(word_count):
-                tile[word, i] = packed[example, word]
-        for row in range(len(inputs)):
-            shift = np.int32(8 * (row & 3))
-            for i in range(tile_length):
-                value = np.int8(tile[row >> 2, i] >> shift)
-                inputs[row, np.uint64(start + i)] = np.float32(value) * np.float32(1 / INPUT_SCALE)
-    return inputs
-
-
-@vector_kernel
-def _dequantize_groups(stored: Array, examples: Array) -> Array:
-    """Return float32 [input_count, len(examples) * k] from int8 `stored` [n, input_count, k]."""
-    example_count, input_count, k = stored.shape
-    rows = stored.reshape(example_count, input_count * k)
-    inputs = np.empty((input_count, len(examples), k), np.float32)
-    for i, example in enumerate(examples):
-        _prefetch_example(rows, examples, i)
-        for row in range(input_count):
-            for j in range(k):
-                inputs[row, i, j] = np.float32(stored[example, row, j]) * np.float32(
-                    1 / INPUT_SCALE
-                )
-    return inputs.reshape(input_count, len(examples) * k)
-
-
 def dequantize_inputs(stored: Array, examples: Array) -> Array:
-    """Return the network's inputs from int8 `stored`: [n, input_count], or [n, input_count, k]."""
-    if stored.ndim == 2:
-        return _dequantize_packed(stored.view("<i4"), examples)
-    return _dequantize_groups(stored, examples)
+    """Return the network's inputs from int8 `stored`: [n, input_count], or [n, k, input_count]."""
+    inputs = stored.take(examples, axis=0).astype(np.float32)
+    inputs *= 1 / INPUT_SCALE
+    return inputs.reshape(-1, stored.shape[-1]).T
 
 
-@vector_kernel
-def _run_layer(weights: Array, biases: Array, inputs: Array, applies_relu: bool) -> Array:
-    """Return [unit_count, n]: weights @ inputs + biases, optionally rectified.
-
-    weights: [unit_count, input_count]. inputs: [input_count, n]. biases: [unit_count, group_count],
-    where each group is an equal run of consecutive examples.
-    """
-    group_length = inputs.shape[1] // biases.shape[1]
-    outputs = np.empty((len(weights), inputs.shape[1]), np.float32)
-    for unit in range(len(outputs)):
-        for group in range(biases.shape[1]):
-            for j in range(group_length):
-                outputs[unit, np.uint64(group * group_length + j)] = biases[unit, group]
-    add_product(weights, inputs, outputs)
-    if applies_relu:
-        for unit in range(len(outputs)):
-            for j in range(outputs.shape[1]):
-                outputs[unit, j] = max(outputs[unit, j], np.float32(0))
-    return outputs
-
-
-@vector_kernel
-def _compute_layer_gradients(
-    inputs: Array, output_gradients: Array, weight_gradients: Array, bias_gradients: Array
-) -> None:
-    """weight_gradients = output_gradients @ inputs.T, and bias_gradients = their row sums.
-
-    inputs: [input_count, n]. output_gradients: [unit_count, n]. bias_gradients: [unit_count, 1].
-    """
-    multiply_by_transpose(output_gradients, inputs, weight_gradients)
-    for unit in range(len(output_gradients)):
-        total = np.float32(0)
-        for j in range(output_gradients.shape[1]):
-            total += output_gradients[unit, j]
-        bias_gradients[unit, 0] = total
-
-
-@vector_kernel
-def _backpropagate_layer(weights: Array, inputs: Array, output_gradients: Array) -> Array:
-    """Return [input_count, n]: (weights.T @ output_gradients) where `inputs` > 0, and else 0."""
-    gradients = np.zeros_like(inputs)
-    add_product(weights.T.copy(), output_gradients, gradients)
-    for unit in range(len(inputs)):
-        for j in range(inputs.shape[1]):
-            gradients[unit, j] *= np.float32(inputs[unit, j] > 0)
-    return gradients
+def pad_size(size: int) -> int:
+    return size + -size % LAYER_ALIGNMENT
 
 
 class LayerLayout(NamedTuple):
-    """A layer's place in a flat vector: its weights start at `offset`, and its biases follow."""
+    """A layer's `offset` in `parameters`, where its weights start. Its biases follow them."""
 
     offset: int
     unit_count: int
@@ -170,14 +75,20 @@ class Network:
     def run_forward(
         self, parameters: Array, inputs: Array, bias_shift: Array | None = None
     ) -> list[Array]:
-        """Return `inputs` and each layer's activations. `bias_shift` applies to the first layer."""
+        """Return `inputs` and each layer's activations.
+
+        bias_shift: [unit_count, group_count] for the first layer, in equal runs of examples.
+        """
         activations = [inputs]
         for index, layer in enumerate(self.layers):
             weights, biases = layer.get_arrays(parameters)
+            outputs = weights @ activations[-1]
+            outputs += biases
             if index == 0 and bias_shift is not None:
-                biases = biases + bias_shift
-            is_hidden = index < len(self.layers) - 1
-            activations.append(_run_layer(weights, biases, activations[-1], is_hidden))
+                outputs += bias_shift.repeat(inputs.shape[1] // bias_shift.shape[1], axis=1)
+            if index < len(self.layers) - 1:
+                np.maximum(outputs, 0, out=outputs)
+            activations.append(outputs)
         return activations
 
     def run_backward(
@@ -186,13 +97,17 @@ class Network:
         """Fill this network's part of `gradient`. Return the gradients in the first layer."""
         for index, layer in reversed(list(enumerate(self.layers))):
             inputs = activations[index]
-            _compute_layer_gradients(inputs, output_gradients, *layer.get_arrays(gradient))
+            weight_gradients, bias_gradients = layer.get_arrays(gradient)
+            np.matmul(output_gradients, inputs.T, out=weight_gradients)
+            output_gradients.sum(axis=1, keepdims=True, out=bias_gradients)
             if index > 0:
                 weights, _ = layer.get_arrays(parameters)
-                output_gradients = _backpropagate_layer(weights, inputs, output_gradients)
+                output_gradients = weights.T @ output_gradients
+                output_gradients *= inputs > 0
         return output_gradients
 
 
+@limit_blas_threads
 def map_shards(compute: Callable[[Array], Array], example_count: int, shard_size: int) -> Array:
     """Concatenate `compute(examples)`, of shape [unit_count, len(examples)], over all examples.
 

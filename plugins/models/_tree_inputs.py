@@ -21,8 +21,7 @@ from harness import (
 
 from .._inference.views import StreamId, ViewSet
 from .._lexicon.lexicon import Decisions, Lexicon, attach_lexicon
-from ._matrix import pad_size
-from ._network import INPUT_SCALE, quantize_columns
+from ._network import INPUT_SCALE, pad_size, quantize_columns
 from ._sources import make_view_source
 from ._tree_counts import (
     COUNT_SCALE,

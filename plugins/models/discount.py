@@ -32,7 +32,6 @@ from harness import (
     plugin,
 )
 
-from ._matrix import add_product, invert_positive_definite, multiply_by_transpose, pad_size
 from ._root import interpolate_with_uniform
 
 # The gate's values. A discount for larger counts is twice its sigmoid.
@@ -77,7 +76,7 @@ class _FitBatch(NamedTuple):
     """What the loss needs at n positions.
 
     Attributes:
-        columns: [padded column_count + 1, row_count], with a row of ones for the bias.
+        columns: [column_count + 1, row_count], with a row of ones for the bias.
         statistics: int32 [row_count, STATISTIC_COUNT].
         rows: [n, depth + 1] each context's row, or -1.
         target_counts: [n, depth + 1, 2] the target's count and continuation count.
@@ -109,7 +108,7 @@ def _compute_statistics(csr: CsrCounts, rows: slice) -> Array:
 
 @borrowing_kernel
 def _fill_own_columns(statistics: Array, depths: Array, max_depth: int, columns: Array) -> None:
-    """Fill `columns` [at least 10, n]: OWN_COLUMN_NAMES, then ones for the bias. depths: [n]."""
+    """Fill `columns` [10, n]: OWN_COLUMN_NAMES, then ones for the bias. depths: [n]."""
     for row, depth in enumerate(depths):
         type_count = max(1, statistics[row, TYPES])
         columns[0, row] = compute_log_count(statistics[row, MASS])
@@ -225,22 +224,11 @@ def _backpropagate(batch: _FitBatch, values: Array, uniform: float) -> tuple[Arr
     return probabilities, gradients
 
 
-def _compute_logits(weights: Array, columns: Array) -> Array:
-    """Return [padded VALUE_COUNT, row_count]: weights @ columns."""
-    logits = np.zeros((pad_size(VALUE_COUNT), columns.shape[1]))
-    padded_weights = np.zeros((len(logits), len(columns)))
-    padded_weights[:VALUE_COUNT, : weights.shape[1]] = weights
-    add_product(padded_weights, columns, logits)
-    return logits
-
-
 def _compute_values(weights: Array, columns: Array) -> Array:
-    """Return the sigmoid of `_compute_logits`."""
-    values = _compute_logits(weights, columns)
-    odds = values[:VALUE_COUNT]
+    """Return [VALUE_COUNT, row_count]: the sigmoid of weights @ columns."""
+    odds = weights @ columns
     np.exp(odds.clip(-MAX_LOGIT, MAX_LOGIT, out=odds), out=odds)
-    odds /= odds + 1
-    return values
+    return np.divide(odds, odds + 1, out=odds)
 
 
 def _sample_positions(batch: _FitBatch, stride: int) -> _FitBatch:
@@ -261,7 +249,7 @@ class DiscountObjective:
     A unit normal prior keeps the weights finite on text that is fully predictable.
     """
 
-    def __init__(self, parts: list[_FitBatch], column_count: int, vocab_size: int) -> None:
+    def __init__(self, parts: list[_FitBatch], vocab_size: int) -> None:
         self._parts = parts
         self._uniform = 1 / vocab_size
         self._position_count = sum(len(part.rows) for part in parts)
@@ -271,20 +259,20 @@ class DiscountObjective:
             [item.columns.compress(item.rows.ravel() >= 0, axis=1) for item in self._samples]
         )
         self._sample_columns = sample
-        self._mean = sample[:column_count].mean(axis=1)
-        self.spread = sample[:column_count].std(axis=1)
+        self._mean = sample[:-1].mean(axis=1)
+        self.spread = sample[:-1].std(axis=1)
         self._scale = compute_inverse_deviation(self._mean, self.spread)
-        self.shape = (VALUE_COUNT, column_count + 1)
+        self.shape = (VALUE_COUNT, len(sample))
 
     def convert_to_raw(self, point: Array) -> Array:
         weights = point.reshape(self.shape).copy()
         weights[:, :-1] *= self._scale
-        weights[:, -1] -= np.einsum("vc,c", weights[:, :-1], self._mean)
+        weights[:, -1] -= weights[:, :-1] @ self._mean
         return weights
 
     def _standardize_gradients(self, raw: Array) -> Array:
-        """Convert [..., padded VALUE_COUNT, padded columns] to [..., parameter_count]."""
-        gradients = raw[..., :VALUE_COUNT, : self.shape[1]].copy()
+        """Convert [..., VALUE_COUNT, column_count + 1] to [..., parameter_count]."""
+        gradients = raw.copy()
         gradients[..., :-1] -= gradients[..., -1:] * self._mean
         gradients[..., :-1] *= self._scale
         return gradients.reshape(*raw.shape[:-2], -1)
@@ -295,9 +283,7 @@ class DiscountObjective:
         def evaluate_part(part: _FitBatch) -> tuple[float, Array]:
             values = _compute_values(weights, part.columns)
             probabilities, logit_gradients = _backpropagate(part, values, self._uniform)
-            gradient = np.empty((len(values), len(part.columns)))
-            multiply_by_transpose(logit_gradients, part.columns, gradient)
-            return -np.log(probabilities).sum(), gradient
+            return -np.log(probabilities).sum(), logit_gradients @ part.columns.T
 
         losses, gradients = zip(*map_in_threads(evaluate_part, self._parts), strict=True)
         loss = sum(losses) + point @ point / 2
@@ -316,20 +302,16 @@ class DiscountObjective:
             return self._standardize_gradients(np.einsum("vid,cid->ivc", by_position, columns))
 
         gradients = np.vstack(map_in_threads(list_gradients, self._samples))
-        padded = np.zeros((pad_size(len(point)), len(gradients)))
-        padded[: len(point)] = gradients.T
-        products = np.empty((len(padded), len(padded)))
-        multiply_by_transpose(padded, padded, products)
-        hessian = products[: len(point), : len(point)] / len(gradients)
+        hessian = gradients.T @ gradients / len(gradients)
         damping = HESSIAN_DAMPING + 1 / self._position_count
-        return invert_positive_definite(hessian + damping * np.eye(len(point)))
+        return np.linalg.inv(hessian + damping * np.eye(len(point)))
 
     def take_scoring_step(self, point: Array) -> Array:
         """Return `point` after a Fisher scoring step of at most MAX_LOGIT_STEP per value."""
         _, gradient = self.evaluate(point)
-        step = -np.einsum("ij,j", self.estimate_inverse_hessian(point), gradient)
-        logit_changes = _compute_logits(self.convert_to_raw(step), self._sample_columns)
-        max_changes = np.abs(logit_changes[:VALUE_COUNT]).max(axis=1, keepdims=True)
+        step = -self.estimate_inverse_hessian(point) @ gradient
+        logit_changes = self.convert_to_raw(step) @ self._sample_columns
+        max_changes = np.abs(logit_changes).max(axis=1, keepdims=True)
         factors = MAX_LOGIT_STEP / np.maximum(max_changes, MAX_LOGIT_STEP)
         return point + (factors * step.reshape(self.shape)).ravel()
 
@@ -347,8 +329,7 @@ class DiscountGate(BackoffChain):
         rows = slice(rows.start - root_count, rows.stop)
         statistics = _compute_statistics(table.forward.csr, rows)
         column_count = len(feature_columns) + len(OWN_COLUMN_NAMES) + 1
-        columns = np.empty((pad_size(column_count), len(statistics)))
-        columns[column_count:] = 0
+        columns = np.empty((column_count, len(statistics)))
         columns[:, :root_count] = 0  # the root has no features
         for index, column in enumerate(feature_columns):
             columns[index, root_count:] = column
@@ -376,8 +357,7 @@ class DiscountGate(BackoffChain):
 
     def make_objective(self, training: TrainingData) -> DiscountObjective:
         parts = map_in_threads(self._arrange_batch, training.fit)
-        column_count = len(self._list_column_names())
-        return DiscountObjective(parts, column_count, training.counts.text.vocabulary.size)
+        return DiscountObjective(parts, training.counts.text.vocabulary.size)
 
     def fit(self, training: TrainingData) -> None:
         objective = self.make_objective(training)
@@ -393,7 +373,7 @@ class DiscountGate(BackoffChain):
         """Like `_stack_columns`, with the gate's values instead of the columns."""
         theta = self.state["theta"]
         rows, statistics, columns = self._stack_columns(batch, rows)
-        if len(self._list_column_names()) + 1 != theta.shape[1]:
+        if len(columns) != theta.shape[1]:
             raise HarnessError(
                 f"model.features={self.components.features.names} returned other columns than "
                 "the gate was fitted with: restore the feature files or refit the model"
@@ -438,5 +418,5 @@ class DiscountGate(BackoffChain):
         *_, values = self._compute_row_values(batch, None)
         values[FIRST_DISCOUNT + 1 :: 2] *= 2
         rows = batch.table.rows[batch.table.rows >= 0]
-        value_lists = values[:VALUE_COUNT, rows].tolist()
+        value_lists = values[:, rows].tolist()
         return {"gate_values": dict(zip(VALUE_NAMES, value_lists, strict=True))}

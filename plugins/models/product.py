@@ -24,9 +24,15 @@ from harness import (
 )
 
 from .._inference.top_k import rank_top_k
-from ._matrix import pad_size
 from ._mixture import MIXTURE_SETTINGS, Mixture, collect_examples
-from ._network import INPUT_SCALE, MAX_STORED_INPUT, Network, dequantize_inputs, map_shards
+from ._network import (
+    INPUT_SCALE,
+    MAX_STORED_INPUT,
+    Network,
+    dequantize_inputs,
+    map_shards,
+    pad_size,
+)
 from ._sources import MASS, gather_counts
 from ._training import make_training_settings, train_parameters
 
@@ -57,7 +63,7 @@ class CandidateSet(NamedTuple):
 
     Attributes:
         context_inputs: int8 [n, input_count] the mixture network's inputs.
-        candidate_inputs: int8 [n, input_count, k + 1].
+        candidate_inputs: int8 [n, k + 1, input_count].
         log_priors: [n, k + 1] log-probabilities under the mixture.
         tokens: [n, k].
         target_indices: [n] the index of the target among the k + 1 classes.
@@ -80,7 +86,7 @@ class _ForwardPass(NamedTuple):
 def _encode_source(counts: Array, ages: Array, mass: Array, inputs: Array, offset: int) -> None:
     """Write each candidate's log count, sqrt(count / mass) and, if there are ages, recency.
 
-    counts, ages: [n, k], from `gather_counts`. mass: [n]. inputs: [n, input_count, k + 1] output,
+    counts, ages: [n, k], from `gather_counts`. mass: [n]. inputs: [n, k + 1, input_count] output,
     written from `offset`.
     """
     for i in range(len(counts)):
@@ -88,11 +94,11 @@ def _encode_source(counts: Array, ages: Array, mass: Array, inputs: Array, offse
             if counts[i, k]:
                 log_count = LOG_COUNT_OFFSET + np.log(counts[i, k]) / LOG_COUNT_DIVISOR
                 root_share = np.sqrt(counts[i, k] / mass[i])
-                inputs[i, offset, k] = min(MAX_STORED_INPUT, INPUT_SCALE * log_count)
-                inputs[i, offset + 1, k] = SHARE_SCALE * INPUT_SCALE * root_share + 0.5
+                inputs[i, k, offset] = min(MAX_STORED_INPUT, INPUT_SCALE * log_count)
+                inputs[i, k, offset + 1] = SHARE_SCALE * INPUT_SCALE * root_share + 0.5
                 if len(ages):
                     recency = RECENCY_OFFSET - np.log(ages[i, k]) / LOG_AGE_DIVISOR
-                    inputs[i, offset + 2, k] = INPUT_SCALE * recency
+                    inputs[i, k, offset + 2] = INPUT_SCALE * recency
 
 
 def _compute_log_softmax(logits: Array) -> Array:
@@ -139,11 +145,11 @@ class ProductGate(Mixture):
 
         input_counts = [3 if source.is_adaptive else 2 for source in sources]
         offsets = np.cumsum([COMMON_INPUT_COUNT, *input_counts])
-        inputs = np.zeros((len(batch), pad_size(offsets[-1]), priors.shape[1]), np.int8)
+        inputs = np.zeros((*priors.shape, pad_size(offsets[-1])), np.int8)
         scaled_log_priors = INPUT_SCALE * (log_priors + LOG_PRIOR_OFFSET) / LOG_PRIOR_DIVISOR
-        inputs[:, IS_REMAINDER_INPUT, -1] = INPUT_SCALE
-        inputs[:, LOG_PRIOR_INPUT] = scaled_log_priors.clip(-MAX_STORED_INPUT, MAX_STORED_INPUT)
-        inputs[:, PRIOR_INPUT] = PRIOR_SCALE * INPUT_SCALE * priors
+        inputs[:, -1, IS_REMAINDER_INPUT] = INPUT_SCALE
+        inputs[..., LOG_PRIOR_INPUT] = scaled_log_priors.clip(-MAX_STORED_INPUT, MAX_STORED_INPUT)
+        inputs[..., PRIOR_INPUT] = PRIOR_SCALE * INPUT_SCALE * priors
         previous_rows = None
         for index, source in enumerate(sources):
             if source.rows is not previous_rows:  # counts and continuation counts share entries
@@ -161,7 +167,7 @@ class ProductGate(Mixture):
 
     def _make_networks(self, candidates: CandidateSet) -> tuple[Network, Network]:
         """Return the context network, and the scorer, whose first layer it shifts."""
-        scorer = Network([candidates.candidate_inputs.shape[1], *self.options["hidden"], 1])
+        scorer = Network([candidates.candidate_inputs.shape[2], *self.options["hidden"], 1])
         context_sizes = [
             candidates.context_inputs.shape[1],
             self.options["context"],

@@ -48,3 +48,14 @@ def test_nested_thread_maps_release_their_data():
         return reference() is None
 
     assert all(harness.map_in_threads(is_released, range(20)))
+
+
+def test_blas_has_one_thread_only_while_the_harness_runs():
+    blas = harness.limit_blas_threads._controller
+
+    def get_thread_count(_=None):
+        return blas.info()[0]["num_threads"]
+
+    with blas.limit(limits=2):
+        assert harness.map_in_threads(get_thread_count, range(4)) == [1] * 4
+        assert get_thread_count() == 2

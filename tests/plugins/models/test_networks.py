@@ -6,32 +6,10 @@ import pytest
 from helpers import MLP, PRODUCT, TREE, compute_perplexity, fit_model, make_prose, write_file
 
 from harness import Batch, TrainingData
-from harness.plugins.models._matrix import (
-    add_product,
-    invert_positive_definite,
-    multiply_by_transpose,
-)
 from harness.plugins.models._network import Network
 from harness.plugins.models._sources import ADAPTIVE_WINDOW
 from harness.plugins.models._training import compute_learning_rate
 from harness.plugins.models._whitening import DAMPING, Whitening
-
-
-@pytest.mark.parametrize(("m", "k", "n"), [(4, 4, 1), (8, 20, 300), (12, 4, 513)])
-def test_matrix_products_match_numpy(m, k, n):
-    generator = np.random.default_rng(0)
-    left, right, output = (generator.random(size, np.float32) for size in ((m, k), (k, n), (m, n)))
-    expected = output + left @ right
-    add_product(left, right, output)
-    assert output == pytest.approx(expected, rel=1e-5)
-    multiply_by_transpose(output, right, left)
-    assert left == pytest.approx(output @ right.T, rel=1e-5)
-
-
-def test_inverse_matches_numpy():
-    factor = np.random.default_rng(0).normal(size=(9, 30))
-    matrix = factor @ factor.T
-    assert invert_positive_definite(matrix) == pytest.approx(np.linalg.inv(matrix))
 
 
 def test_whitening_decorrelates_inputs_and_transposes_gradients():
