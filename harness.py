@@ -635,12 +635,14 @@ class Text:
             can look across sentences, but not across documents.
         segment_starts: the same for independent segments, which consist of whole documents. No
             model may use one segment to predict another. A corpus is a single segment.
+        lexicon: what a gate has learned about the vocabulary, for its views.
     """
 
     tokens: Array
     vocabulary: Vocabulary
     document_starts: Array = field(default_factory=lambda: np.zeros(1, np.int64))
     segment_starts: Array = field(default_factory=lambda: np.zeros(1, np.int64))
+    lexicon: Any = None
     cache: OnceCache = field(default_factory=OnceCache, init=False, repr=False)
 
     def is_target(self, tokens: Array) -> Array:
@@ -1313,6 +1315,7 @@ _MAX_BATCH_CONTEXTS = 8_000_000
 _MIN_PARALLEL_POSITIONS = 10_000
 _ROWS_PER_TASK = 25_000
 _MAX_SERIAL_ROWS = 300_000
+_SAMPLE_BATCH_LENGTH = 64  # also that of a saved model's probe
 
 
 class SparseCounts(NamedTuple):
@@ -1385,7 +1388,7 @@ class _KlArrays(NamedTuple):
 
 @inline_kernel
 def _find_witten_bell(csr: CsrCounts, arrays: _KlArrays, row: int, token: int) -> float:
-    """Return wb(token | row). That takes one search, unless a fold's edge hides the token."""
+    """Return wb(token | row). That takes one search, unless the token is in the excluded fold."""
     scale = 1.0
     while row:
         start = csr.offsets[row]
@@ -1666,7 +1669,9 @@ def _descend_level(
     offsets = level.child_counts.offsets
     child_symbols = level.child_counts.tokens
     child_spans = level.child_spans
-    last_visitor = np.zeros(len(child_spans), np.int32)  # one more than the position's index
+    last_position_by_child = np.zeros(
+        len(child_spans), np.int32
+    )  # one more than the position's index
     for i, row in enumerate(rows):
         rows[i] = -1
         if row >= 0 and older_symbols[i] != BOUNDARY:
@@ -1675,18 +1680,18 @@ def _descend_level(
             child = search_sorted_range(child_symbols, start, stop, older_symbols[i])
             if child >= 0 and child_spans[child, 0] < child_spans[child, 1]:
                 rows[i] = child
-                last_visitor[child] = i + 1
+                last_position_by_child[child] = i + 1
 
     children = np.empty(min(len(rows), len(child_spans)) + 1, np.int64)
     child_count = 0
     for child in range(len(child_spans)):
         children[child_count] = child
-        child_count += last_visitor[child] > 0
+        child_count += last_position_by_child[child] > 0
     prefix_rows = np.empty(child_count, np.int32)
-    row_by_child = last_visitor  # reuses the memory
+    row_by_child = last_position_by_child  # reuses the memory
     for index in range(child_count):
-        visitor_index = last_visitor[children[index]] - 1
-        prefix_rows[index] = longest_rows[visitor_index - 1]
+        position_index = last_position_by_child[children[index]] - 1
+        prefix_rows[index] = longest_rows[position_index - 1]
         row_by_child[children[index]] = first_row + len(level.spans) + index
 
     for i in range(len(rows) - 1, -1, -1):
@@ -1978,6 +1983,13 @@ class Batch:
         return self.table.find_token_entries(self.targets)
 
 
+@cache_per_owner
+def make_sample_batch(counts: IndexedCorpus, depth: int) -> Batch:
+    """Return a batch of the first few positions of the counted text."""
+    text = counts.text.take_prefix(_SAMPLE_BATCH_LENGTH)
+    return Batch(counts, text, text.find_target_positions(), depth)
+
+
 # ---- Feature columns -----------------------------------------------------------------------------
 
 _CONSISTENCY_SAMPLE_ROWS = 500
@@ -2020,8 +2032,8 @@ _user_feature_lock = threading.Lock()  # users' features need not be thread-safe
 def _call_feature(bound: BoundPlugin[Feature], contexts: Contexts) -> dict[str, Column]:
     loaded = bound.loaded
     lock = nullcontext() if loaded.is_shipped else _user_feature_lock
-    with lock, loaded.supervise(), np.errstate(all="ignore"):
-        result = bound.call(contexts)
+    with lock, loaded.wrap_plugin_errors(), np.errstate(all="ignore"):
+        result = bound.call_plugin(contexts)
         named_values = result if isinstance(result, Mapping) else {loaded.name: result}
         columns = {str(name): np.asarray(item, np.float64) for name, item in named_values.items()}
     if not columns:
@@ -2059,16 +2071,11 @@ def _require_batch_independence(
 
 
 class FeatureSet:
-    """The feature columns that a config enables: `name` for a plugin, or `name.column`.
-
-    Attributes:
-        column_names: the names from the latest call of `compute_columns`.
-    """
+    """The feature columns that a config enables: `name` for a plugin, or `name.column`."""
 
     def __init__(self, names: Sequence[str], registry: Registry, config: Config) -> None:
         self.names = names
         self._fit_config = config["fit"]
-        self.column_names: list[str] = []
         self._selections = []
         self._verified_plugins: set[BoundPlugin[Feature]] = set()
         for name in names:
@@ -2101,8 +2108,11 @@ class FeatureSet:
                     raise HarnessError(f"{loaded.path}: column '{name}' repeats {origins[name]}")
                 columns[name] = available[name]
                 origins[name] = f"a column of {loaded.path}"
-        self.column_names = list(columns)
         return columns
+
+    def list_column_names(self, counts: IndexedCorpus, depth: int) -> list[str]:
+        """Return the keys of `compute_columns`, which the plugins reveal only when they run."""
+        return list(self.compute_columns(make_sample_batch(counts, depth)))
 
     def _compute_plugin_columns(
         self, bound: BoundPlugin[Feature], select_contexts: Callable[[Any], Contexts], rows: slice
@@ -2120,11 +2130,18 @@ UNDERFLOW_THRESHOLD = 1e-200
 
 
 class TrainingData(NamedTuple):
-    """All the data that a model may use. `valid` is for early stopping, not for gradients."""
+    """All the data that a model may use. `valid` is for early stopping, not for gradients.
+
+    Attributes:
+        initial_theta: by column name, the weights of a similar linear gate, for a quicker fit.
+        optimize: a recipe's own optimiser for the linear gate.
+    """
 
     counts: IndexedCorpus
     fit: list[Batch]
     valid: list[Batch]
+    initial_theta: Mapping[str, float] = frozendict()
+    optimize: Callable[[LinearObjective], Optimum] | None = None
 
 
 class Model(ABC):
@@ -2138,6 +2155,7 @@ class Model(ABC):
         notes: what the user should know about the latest fit, such as that it did not converge.
         label, label_note: display text that accompanies every figure of this model.
         history_length: how many earlier tokens of the scored text the model counts, if any.
+        lexicon: the `Text.lexicon` that the fitted model gives its views, if any.
         state: everything that `fit` learns. Saving and loading transfer only this.
     """
 
@@ -2149,6 +2167,7 @@ class Model(ABC):
     label = ""
     label_note = ""
     history_length = 0
+    lexicon: Any = None
 
     def __init__(self, components: RunComponents) -> None:
         self.components = components
@@ -2170,6 +2189,10 @@ class Model(ABC):
         """Return [depth, n]: each depth's weight relative to the shorter contexts, or NaN."""
         return np.full((batch.depth, len(batch)), np.nan)
 
+    def compute_column_trust(self, columns: Array) -> Array | None:
+        """Return [n]: the trust for features [column_count, n], if nothing else determines it."""
+        return None
+
     def get_chain(self) -> BackoffChain | None:
         """Return this model as a backoff chain, if it is one."""
         return None
@@ -2181,6 +2204,10 @@ class Model(ABC):
     def explain_token(self, batch: Batch, token: int) -> dict[str, Any]:
         """Return further fields for `explain`, about `token` at the only position of `batch`."""
         return {}
+
+    def build_lexicon(self, text: Text) -> Any:
+        """Return the `Text.lexicon` that this model would learn from `text`, if any."""
+        return None
 
 
 class BackoffWeights(NamedTuple):
@@ -2363,7 +2390,7 @@ def _arrange_gradient_batch(batch: Batch) -> _GradientBatch:
     )
 
 
-def compute_linear_trust(columns: Array, theta: Array) -> Array:
+def _compute_linear_trust(columns: Array, theta: Array) -> Array:
     """Return [n]: sigmoid(theta . [features, 1]). columns: [column_count, n]."""
     logits = theta[:-1] @ columns
     logits += theta[-1]
@@ -2496,7 +2523,7 @@ class LinearObjective:
 
         def evaluate_part(part: tuple[Array, _GradientBatch]) -> Array:
             columns, batch = part
-            trust = compute_linear_trust(columns, theta)
+            trust = _compute_linear_trust(columns, theta)
             probabilities, logit_gradients = _backpropagate(batch, trust, min_probability)
             loss = -np.log(probabilities).sum()
             return np.append(columns @ logit_gradients, [logit_gradients.sum(), loss])
@@ -2536,25 +2563,16 @@ def _fit_theta(objective: LinearObjective, initial_theta: Array | None = None) -
 
 
 class LinearGate(BackoffChain):
-    """At each depth, w = sigmoid(theta . [features(c), 1]) and q = w p(y|c) + (1 - w) q.
+    """At each depth, w = sigmoid(theta . [features(c), 1]) and q = w p(y|c) + (1 - w) q."""
 
-    Attributes:
-        initial_theta: by column name, the weights of a similar gate, for a quicker and looser fit.
-    """
-
-    initial_theta: Mapping[str, float] = frozendict()
-
-    def _optimize(self, objective: LinearObjective) -> Optimum:
-        if not self.initial_theta:
-            return _fit_theta(objective)
-        names = [*self.components.features.column_names, "bias"]
-        return _fit_theta(objective, np.array([self.initial_theta.get(name, 0) for name in names]))
-
-    def fit(
-        self, training: TrainingData, optimize: Callable[[LinearObjective], Optimum] | None = None
-    ) -> None:
+    def fit(self, training: TrainingData) -> None:
         objective = LinearObjective(self.components.features, training.fit)
-        optimum = (optimize or self._optimize)(objective)
+        initial_theta = None
+        if training.initial_theta:
+            names = [*self.components.list_column_names(), "bias"]
+            initial_theta = np.array([training.initial_theta.get(name, 0) for name in names])
+        optimize = training.optimize or partial(_fit_theta, initial_theta=initial_theta)
+        optimum = optimize(objective)
         self.state = {"theta": optimum.point, "spread": objective.sample.std(axis=1)}
         self.notes = optimum.list_notes()
 
@@ -2578,11 +2596,14 @@ class LinearGate(BackoffChain):
                 f"model.features={features.names} returned {len(columns)} columns, but the gate "
                 f"was fitted with {len(theta) - 1}: restore the feature files or refit the model"
             )
-        return compute_linear_trust(columns, theta)
+        return self.compute_column_trust(columns)
+
+    def compute_column_trust(self, columns: Array) -> Array:
+        return _compute_linear_trust(columns, self.state["theta"])
 
     def coefficients(self) -> dict[str, dict[str, float]]:
         """Return `theta`, for the raw columns, and `effects`: logit per standard deviation."""
-        names = self.components.features.column_names
+        names = self.components.list_column_names()
         theta = self.state["theta"]
         effects = theta[:-1] * self.state["spread"]
         return {
@@ -2810,7 +2831,7 @@ class Experiment:
             batch = batches[index] if keeps_caches else batches[index].copy_uncached()
             for role, log_probs in components.compute_log_probs(batch).items():
                 losses[role][offsets[index] : offsets[index + 1]] = self.compute_losses(log_probs)
-            with components.supervise("gate"):
+            with components.wrap_model_errors("gate"):
                 trust = gate.compute_trust(batch) if gate else np.empty((0, 0))
             return sum_trust(trust)
 
@@ -3516,7 +3537,7 @@ class Plugin[T]:
         return [path for path, sha256 in expected.items() if hash_file(path) != sha256]
 
     @contextmanager
-    def supervise(self) -> Iterator[None]:
+    def wrap_plugin_errors(self) -> Iterator[None]:
         """Run this plugin's code: name its file in exceptions, and record the files it reads."""
         opened_files: dict[str, bool] = {}
         token = _opened_files.set(None if self.is_library else opened_files)
@@ -3575,7 +3596,7 @@ def _import_user_module(loaded: Plugin[Any], module_name: str) -> ModuleType:
     spec = ModuleSpec(package_name, None, is_package=True)
     spec.submodule_search_locations = [str(loaded.location.package_root)]
     sys.modules[package_name] = module_from_spec(spec)
-    with loaded.supervise():
+    with loaded.wrap_plugin_errors():
         module = import_module(f"{package_name}.{module_name}")
 
     # The import may have extended `sys.path` or read data, which compiled functions can embed.
@@ -3614,7 +3635,7 @@ def _load_plugin[T](kind: PluginKind[T], name: str, location: PluginLocation) ->
         _unload_changed_modules(previous.sources, sources)
 
     loaded = Plugin(kind, name, location, sources)
-    with loaded.supervise():
+    with loaded.wrap_plugin_errors():
         marks = _parse_source(sources[location.path]).marks
     marked_names = {attribute for marked_kind, attribute in marks if marked_kind == kind.name}
     if len(marked_names) != 1:
@@ -3628,7 +3649,7 @@ def _load_plugin[T](kind: PluginKind[T], name: str, location: PluginLocation) ->
     else:
         with _import_lock:
             module = _import_user_module(loaded, module_name)
-    with loaded.supervise():
+    with loaded.wrap_plugin_errors():
         loaded.value = getattr(module, marked_names.pop())
         kind.check_protocol(loaded.value)
     _loaded_plugins[kind.name, location] = loaded
@@ -3657,7 +3678,7 @@ def _has_mark(path: Path, kind: PluginKind[Any]) -> bool:
 def _wrap_function[T](kind: PluginKind[T], name: str, function: T) -> Plugin[T]:
     loaded = Plugin(kind, name, PluginLocation(Path(f"<function {name}>"), Path.cwd()), {})
     loaded.value = function
-    with loaded.supervise():
+    with loaded.wrap_plugin_errors():
         kind.check_protocol(function)
     return loaded
 
@@ -3787,7 +3808,7 @@ class BoundPlugin[T](NamedTuple):
         """`tables` has the arguments by plugin name, as `[features]` does."""
         return cls(registry.load(kind, name), json.dumps(tables.get(name, {})))
 
-    def call(self, subject: object) -> Any:
+    def call_plugin(self, subject: object) -> Any:
         return cast(Any, self.loaded.value)(subject, **json.loads(self.arguments_json))
 
 
@@ -3809,7 +3830,7 @@ class InlineValue(str):
     value: Any
 
     @classmethod
-    def wrap(cls, label: str, value: Any) -> Self:
+    def from_value(cls, label: str, value: Any) -> Self:
         wrapped = cls(label)
         wrapped.value = value
         return wrapped
@@ -3976,12 +3997,12 @@ def _label_inline_values(config: Config) -> Config:
             return name_function(value, KIND_NAME_BY_TABLE[name])
         if key.endswith(".corpus.text") and type(value) is str and not _TEXT_LABEL.fullmatch(value):
             checksum = compute_sha256(value.encode(errors="surrogatepass"))
-            return InlineValue.wrap(f"<text {checksum[:16]}>", value)
+            return InlineValue.from_value(f"<text {checksum[:16]}>", value)
         return value
 
     config = convert(config, "")
     if functions:
-        labels = [InlineValue.wrap(key, function) for key, function in functions.items()]
+        labels = [InlineValue.from_value(key, function) for key, function in functions.items()]
         config["plugins"] = config.get("plugins", {}) | {"inline": labels}
     return config
 
@@ -4481,7 +4502,7 @@ class CorpusReader:
             case ["path"]:
                 documents = self.read_files("path")
             case ["builtin"]:
-                text = InlineValue.wrap(config["builtin"], "\n".join(python_docs.values()))
+                text = InlineValue.from_value(config["builtin"], "\n".join(python_docs.values()))
                 documents = self._convert_inline_texts([text])
             case ["text"]:
                 documents = self._convert_inline_texts(config["text"])
@@ -4558,7 +4579,10 @@ class RunComponents:
 
     Attributes:
         models: by role, which is "gate" or the name of a baseline.
+        counts: the text that the models were fitted on, once they are.
     """
+
+    counts: IndexedCorpus
 
     def __init__(self, config: Config, registry: Registry | None = None) -> None:
         self.config = config
@@ -4576,7 +4600,7 @@ class RunComponents:
         self.models: dict[str, Model] = {}
         for role, name in self.model_names.items():
             model_type = LinearGate if name == "linear" else self.registry.load(MODEL, name).value
-            with self.supervise(role):
+            with self.wrap_model_errors(role):
                 self.models[role] = model_type(self)
         self._require_supported_keys()
 
@@ -4585,14 +4609,14 @@ class RunComponents:
         if config["fit"]["recipe"] != "crossfit":
             self.recipe = self.registry.load(RECIPE, config["fit"]["recipe"]).value
 
-    def __getstate__(self) -> tuple[Config, dict[str, Array]]:
+    def __getstate__(self) -> tuple[Config, dict[str, Array], IndexedCorpus | None]:
         """Another process must import the plugins itself, since their modules are not on a path."""
-        return self.config, self.export_states()
+        return self.config, self.export_states(), getattr(self, "counts", None)
 
-    def __setstate__(self, state: tuple[Config, dict[str, Array]]) -> None:
-        config, arrays = state
+    def __setstate__(self, state: tuple[Config, dict[str, Array], IndexedCorpus]) -> None:
+        config, arrays, counts = state
         RunComponents.__init__(self, config)
-        self.import_states(arrays)
+        self.import_states(arrays, counts)
 
     def _require_supported_keys(self) -> None:
         if "gate" not in self.models:
@@ -4605,24 +4629,28 @@ class RunComponents:
                     "choose another model.gate"
                 )
 
-    def supervise(self, role: str) -> AbstractContextManager[None]:
-        """Return `Plugin.supervise` for the model in `role`, if that is a plugin."""
+    def wrap_model_errors(self, role: str) -> AbstractContextManager[None]:
+        """Return `Plugin.wrap_plugin_errors` for the model in `role`, if that is a plugin."""
         loaded = self.registry.loaded.get(f"{MODEL.name} {self.model_names.get(role)}")
-        return loaded.supervise() if loaded else nullcontext()
+        return loaded.wrap_plugin_errors() if loaded else nullcontext()
 
     @limit_blas_threads
     def fit_models(self, experiment: Experiment, training: TrainingData | None = None) -> None:
         training = training or experiment.prepare_training(self.depth, self.config["fit"])
+        self.counts = training.counts
         for role, model in self.models.items():
-            with self.supervise(role):
+            with self.wrap_model_errors(role):
                 experiment.fit_model(model, training)
 
     def compute_log_probs(self, batch: Batch) -> dict[str, Array]:
         log_probs = {}
         for role, model in self.models.items():
-            with self.supervise(role):
+            with self.wrap_model_errors(role):
                 log_probs[role] = model.compute_log_probs(batch)
         return log_probs
+
+    def list_column_names(self) -> list[str]:
+        return self.features.list_column_names(self.counts, self.depth)
 
     def export_states(self) -> dict[str, Array]:
         """Return the state of all models, with keys of the form ROLE/NAME."""
@@ -4632,8 +4660,9 @@ class RunComponents:
             for name, array in model.state.items()
         }
 
-    def import_states(self, arrays: Mapping[str, Array]) -> None:
+    def import_states(self, arrays: Mapping[str, Array], counts: IndexedCorpus) -> None:
         """Restore the result of `export_states`. Keys without a slash are ignored."""
+        self.counts = counts
         for key in arrays:
             role, separator, name = key.partition("/")
             if separator:
@@ -4675,7 +4704,9 @@ class CellRunner:
     def _heldout_batches(self) -> list[Batch]:
         return self.experiment.prepare_heldout(self.depth)
 
-    def _fit_models(self, components: RunComponents) -> list[Batch]:
+    def _fit_models(
+        self, components: RunComponents, initial_theta: Mapping[str, float]
+    ) -> list[Batch]:
         """Return the validation batches. The others are freed if the held-out text is long."""
         config = components.config
         heldout_length = self.experiment.corpus.heldout.target_count
@@ -4683,7 +4714,7 @@ class CellRunner:
             training = self.experiment.prepare_training(self.depth, config["fit"])
         else:
             training = self._get_training(config["fit"])
-        components.fit_models(self.experiment, training)
+        components.fit_models(self.experiment, training._replace(initial_theta=initial_theta))
         return training.valid
 
     def _score_part(
@@ -4698,12 +4729,15 @@ class CellRunner:
         }
         return scores, summaries
 
-    def run_cell(self, components: RunComponents) -> CellOutcome:
-        """Fit and score one cell."""
+    def run_cell(
+        self, components: RunComponents, initial_theta: Mapping[str, float] = frozendict()
+    ) -> CellOutcome:
+        """Fit and score one cell. `initial_theta` is that of `TrainingData`."""
         start_time = time.perf_counter()
         result: dict[str, Any] = {"config": components.config, "theta": {}, "effects": {}}
         try:
-            scores, result["valid"] = self._score_part(components, self._fit_models(components))
+            valid_batches = self._fit_models(components, initial_theta)
+            scores, result["valid"] = self._score_part(components, valid_batches)
         except InvalidCombinationError as error:
             return CellOutcome.from_error(error)
         if components.config["output"]["heldout"]:

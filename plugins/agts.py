@@ -14,7 +14,6 @@ import numpy as np
 from harness import (
     BOUNDARY,
     Array,
-    BackoffChain,
     Batch,
     HarnessError,
     Model,
@@ -119,9 +118,10 @@ def _predict_as_documents(language_model: LanguageModel, model: Model, catalog: 
 
 def _make_predictor(language_model: LanguageModel, model: Model) -> Callable[[Catalog], Array]:
     """Return a function from substrings of model ids to their distributions."""
-    if not isinstance(model, BackoffChain):
+    chain = model.get_chain()
+    if not chain:
         return partial(_predict_as_documents, language_model, model)
-    automaton = build_automaton(language_model.counts, model)
+    automaton = build_automaton(language_model.counts, chain)
     return lambda catalog: predict_substrings(automaton, *catalog)
 
 

@@ -120,13 +120,7 @@ def export_arpa(
     path = Path(out)
     guard = language_model.make_output_guard("ARPA export", force)
     guard.require_replaceable(path)
-    chain = language_model.get_model(model)
-    if not isinstance(chain, BackoffChain):
-        name = language_model.components.model_names[language_model.get_role(model)]
-        raise HarnessError(
-            f"{name} is not a backoff chain, so ARPA cannot represent it: "
-            "export linear, discount or kneser_ney"
-        )
+    chain = language_model.require_chain(model, "ARPA")
     word_list = list_arpa_words(language_model.vocabulary)
     word_list += [word for word in REQUIRED_WORDS if word not in word_list]
     if max_ngrams is not None and Setting(int).check("max_ngrams", max_ngrams) < len(word_list):

@@ -41,7 +41,6 @@ from ._reading.documents import DocumentReader
 from ._reading.files import find_files, list_corpus_patterns
 from ._storage.guard import OutputGuard
 from ._storage.model_file import MODEL_FILE_NAME, FittedModel, ModelFile, write_model
-from ._storage.probe import compute_probe
 from ._storage.run_store import read_run
 lazy from ._inference.automaton import BackoffAutomaton, build_automaton
 lazy from ._inference.backends import Backend, State, make_backend, map_batches
@@ -120,8 +119,6 @@ class LanguageModel:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._backends = _BackendTable(self)
-        if not self.file:
-            compute_probe(self.components, self.counts)  # as `verify` does, this names the columns
 
     @classmethod
     def fit(
@@ -163,7 +160,7 @@ class LanguageModel:
     @once_property
     def fitted(self) -> FittedModel:
         if self.file:
-            self.file.verify()
+            self.file.verify_content()
         return self._unverified
 
     @property
@@ -179,6 +176,15 @@ class LanguageModel:
 
     def get_model(self, model: str | None = None) -> Model:
         return self.fitted.components.models[self.get_role(model)]
+
+    def require_chain(self, model: str | None, purpose: str) -> BackoffChain:
+        if chain := self.get_model(model).get_chain():
+            return chain
+        name = self.components.model_names[self.get_role(model)]
+        raise HarnessError(
+            f"{purpose} needs a backoff chain, and {name} is not one: "
+            "use linear, discount or kneser_ney"
+        )
 
     def coefficients(self) -> dict[str, dict[str, float]]:
         """Return the gate's `theta` and `effects`, as in the results of a run."""
@@ -317,7 +323,7 @@ class LanguageModel:
             return self._backends[model]
         role = self.get_role(model)
         uses_automaton = self.backend == "automaton"
-        if self.backend == "auto" and isinstance(self.get_model(role), BackoffChain):
+        if self.backend == "auto" and self.get_model(role).get_chain():
             is_stored = self.file is not None and role in self.file.automata
             uses_automaton = is_stored or prefers_automaton(self.counts, self.depth, job_size)
         return self._make_backend(role, uses_automaton)
@@ -329,10 +335,7 @@ class LanguageModel:
 
     @cache_per_owner
     def _get_automaton(self, role: str) -> BackoffAutomaton:
-        chain = self.get_model(role)
-        if not isinstance(chain, BackoffChain):
-            name = self.components.model_names[role]
-            raise HarnessError(f"an automaton needs a backoff chain, and {name} is not one")
+        chain = self.require_chain(role, "an automaton")
         stored_automata = self.file.automata if self.file else {}
         return stored_automata.get(role) or build_automaton(self.counts, chain)
 

@@ -26,11 +26,13 @@ from ._reading.corpus import SOURCE
 from ._reading.documents import DECOMPRESSOR, FORMAT
 from ._runs.scheduler import SCHEDULER
 from ._storage.annotator import ANNOTATOR
+from ._tree.source import TREE_SOURCE
 
 PLUGIN_KINDS: list[PluginKind[Any]] = [
     FEATURE,
     VIEW,
     MODEL,
+    TREE_SOURCE,
     RECIPE,
     OUTPUT,
     LEARNER,

@@ -48,7 +48,7 @@ class _ProgramFitter:
         start_time = time.perf_counter()
         table = self.open_table(config, purpose)
         learner = table.registry.load(LEARNER, config["programs"]["method"])
-        with learner.supervise():
+        with learner.wrap_plugin_errors():
             programs_by_feature = list(learner.value(table, config["programs"]))
         programs: list[Program] = [program for program in programs_by_feature if program]
         if not programs:
@@ -103,7 +103,7 @@ def fit_programs(
     input_paths = fitter.open_table(cells[0].config).input_paths
     store = ProgramStore(RunDirectory(out, force), input_paths) if out else None
     if store:
-        store.prepare()
+        store.prepare_directory()
 
     grid_fields: list[dict[str, Any]] = [{}]
     best_index = 0

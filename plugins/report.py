@@ -13,7 +13,6 @@ from ._html.effects_report import add_feature_effects
 from ._html.page import Page
 from ._html.prediction_report import add_calibration, add_passage
 from ._html.programs_report import add_programs
-from ._lexicon.lexicon import LexiconUser
 from ._storage.guard import OutputGuard, get_output_kind, validate_output_directory
 from ._storage.model_file import MODEL_FILE_NAME
 from ._storage.program_store import load_programs
@@ -32,9 +31,9 @@ def _add_predictions(page: Page, run: StoredRun, cell: dict[str, Any], caption: 
         raise HarnessError(f"{run.get_cell_directory(cell)} has no sample of held-out text")
     gate = language_model.get_model()
     max_length = MAX_CALIBRATION_PROBABILITIES // language_model.vocabulary.size
-    if isinstance(gate, LexiconUser):
+    if gate.lexicon:
         max_length = 3 + max_length // TREE_COST_PER_PROBABILITY
-        add_word_classes(page, gate.get_lexicon(), language_model.vocabulary, caption)
+        add_word_classes(page, gate.lexicon, language_model.vocabulary, caption)
     text = Text(sample, language_model.vocabulary).take_prefix(max_length)
     positions = text.find_target_positions()
     caption += f"Model: {format_model_name(*get_primary_score(cell, 'valid'))}. "

@@ -26,9 +26,10 @@ from harness import (
 from ._inference.backends import Backend
 from ._inference.costs import CONTEXTS_PER_CALL
 from ._inference.inputs import encode_complete_texts, encode_independent_texts, encode_word_lines
-from ._inference.streaming import StreamingReader, score_chunks
+from ._inference.steps import score_chunks
 from ._inference.totals import TokenScores, Totals
 from ._reading.files import find_files
+from ._reading.streaming import StreamingReader
 from ._runs.scheduler import connect_scheduler
 from ._storage.annotator import ANNOTATOR, NewFields
 from ._storage.compression import find_compressor

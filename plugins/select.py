@@ -13,7 +13,6 @@ from harness import (
     ConfigSource,
     Corpus,
     HarnessError,
-    LinearGate,
     PluginKind,
     RunComponents,
     log,
@@ -91,10 +90,7 @@ class _StepwiseSearch:
         losses = []
         for seed in self._seeds:
             components = RunComponents(replace_seed(config, seed), self._registry)
-            gate = components.models["gate"]
-            if isinstance(gate, LinearGate):
-                gate.initial_theta = initial_theta
-            outcome = self._runner.run_cell(components)
+            outcome = self._runner.run_cell(components, initial_theta)
             if outcome.error:
                 raise HarnessError(outcome.error)
             losses.append(outcome.losses)
@@ -206,7 +202,7 @@ def select_features(
     )
     if directory:
         guard.require_replaceable(directory.path / SELECTED_CONFIG_FILE)
-        directory.prepare()
+        directory.prepare_directory()
     corpus = read_corpus(components.config["corpus"], components.config["split"])
 
     search = _StepwiseSearch(components, corpus, seed_list, on_step)

@@ -18,7 +18,7 @@ def get_layer(module_name):
     match module_name.split(".")[1:]:
         case ["features", *_]:
             return "features"
-        case ["plugins", name, *_] if name.startswith("_"):
+        case ["plugins", name, *_] if name.startswith("_") or name == "layout":  # views import it
             return "internal"
         case ["plugins", name, *_]:
             return name if (ROOT / "plugins" / name).is_dir() else "api"

@@ -1,6 +1,7 @@
 """Plans the changes to a config that an ablation or a selection tries."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from harness import (
@@ -24,8 +25,7 @@ from harness import (
     resolve_config,
 )
 
-from .._inference.views import ViewSet
-from .._lexicon.lexicon import Lexicon, LexiconUser, attach_lexicon
+from .._network.views import ViewSet
 
 SAMPLE_LENGTH = 5_000
 DEFAULT_SEED_COUNT = 3
@@ -98,9 +98,7 @@ class TrialPlanner:
         if "views" in components.models["gate"].optional_keys:
             self.kinds.append(VIEW)
         text = corpus.train.take_prefix(SAMPLE_LENGTH)
-        self._supports_pools = isinstance(components.models["gate"], LexiconUser)
-        if self._supports_pools:
-            text = attach_lexicon(text, Lexicon.build(text))
+        text = replace(text, lexicon=components.models["gate"].build_lexicon(text))
         counts = IndexedCorpus.build(text, components.depth)
         self._sample = Batch(counts, text, text.find_target_positions(), components.depth)
 
@@ -110,10 +108,7 @@ class TrialPlanner:
         if kind is VIEW:
             views = ViewSet([name], self._registry, self._config)
             views.require_causality(self._sample.text)
-            stream_ids = views.compute_streams(self._sample.text)
-            if any(item.pooling for item in stream_ids) and not self._supports_pools:
-                raise InvalidCombinationError(f'the view {name} needs model.gate = "tree"')
-            return [stream_id.name for stream_id in stream_ids]
+            return [stream_id.name for stream_id in views.compute_streams(self._sample.text)]
         group, _, _ = name.partition(".")
         columns = FeatureSet([name], self._registry, self._config).compute_columns(self._sample)
         return [group if [*columns] == [name] else f"{group}.{column}" for column in columns]

@@ -51,7 +51,7 @@ EMPTY = np.empty(0, np.int32)
 def _open_recording(paths: list[Path], registry: Registry) -> Recording:
     for name in registry.find_plugins(READER):
         loaded = registry.load(READER, name)
-        with loaded.supervise():
+        with loaded.wrap_plugin_errors():
             reader = loaded.value()
             if accepted_paths := [path for path in paths if reader.accepts_file(path)]:
                 return reader.open_files(accepted_paths)

@@ -4,7 +4,7 @@ import numpy as np
 
 from harness import Vocabulary
 
-from .._lexicon.lexicon import Lexicon
+from .._tree.lexicon import Lexicon
 from .page import Page
 
 CLASS_LEVEL = 7

@@ -1,8 +1,10 @@
 """The report section that says what each feature does to trust."""
 
+from typing import Any
+
 import numpy as np
 
-from harness import Array, Batch, LinearGate, Model, compute_linear_trust
+from harness import Array, Batch, Model
 
 from .page import Page
 
@@ -24,12 +26,10 @@ def _find_low_and_high(column: Array) -> tuple[float, float]:
     return (low, high) if low < high else (column.min(), column.max())  # a rare indicator
 
 
-def _compute_partial_dependence(
-    gate: LinearGate, columns: Array, index: int, value: float
-) -> float:
+def _compute_partial_dependence(gate: Any, columns: Array, index: int, value: float) -> float:
     changed_columns = columns.copy()
     changed_columns[index] = value
-    return compute_linear_trust(changed_columns, gate.state["theta"]).mean()
+    return gate.compute_column_trust(changed_columns).mean()
 
 
 def _describe_effect(trust_at_low: float, trust_at_high: float) -> str:
@@ -48,15 +48,16 @@ def add_feature_effects(page: Page, gate: Model, batch: Batch, caption: str) -> 
     trust = trust[is_counted]
     column_indices = batch.table.rows[1:][is_counted] - 1
     columns = np.array([column[column_indices] for column in columns_by_name.values()])
+    depends_only_on_columns = gate.compute_column_trust(columns) is not None
 
     rows = []
     for index, name in enumerate(columns_by_name):
         low, high = _find_low_and_high(columns[index])
-        if isinstance(gate, LinearGate):
+        if depends_only_on_columns:
             means = [_compute_partial_dependence(gate, columns, index, x) for x in (low, high)]
         else:
             means = [trust[columns[index] <= low].mean(), trust[columns[index] >= high].mean()]
         rows.append([name, low, high, *means, _describe_effect(*means)])
-    explanation = LINEAR_EXPLANATION if isinstance(gate, LinearGate) else OBSERVED_EXPLANATION
+    explanation = LINEAR_EXPLANATION if depends_only_on_columns else OBSERVED_EXPLANATION
     page.add_section("What each feature does to trust", caption + explanation)
     page.add_table("effects", HEADER, rows)

@@ -24,9 +24,9 @@ from harness import (
     prefetch,
 )
 
+from .._reading.words import HASH_MULTIPLIER, NEWLINE, WordTable, find_word_id, hash_word
 from .all_contexts import FullTable, count_all_contexts, make_table_batch
 from .probabilities import compute_probabilities
-from .words import HASH_MULTIPLIER, NEWLINE, WordTable, find_word_id, hash_word
 
 LANE_COUNT = 32  # independent sequences that are interleaved, so that their cache misses overlap
 LANE_LOOKAHEAD = 8  # how many lanes ahead a row's entries are prefetched

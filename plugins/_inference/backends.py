@@ -25,6 +25,7 @@ from harness import (
     split_range,
 )
 
+from .._reading.words import get_word_table
 from .automaton import (
     BackoffAutomaton,
     advance_by_word,
@@ -36,13 +37,12 @@ from .automaton import (
     sum_log_probs,
 )
 from .context_cache import append_target, make_cached_batch
-from .history import count_obsolete_tokens
 from .inputs import TokenConverter, encode_complete_texts
 from .sampling import SparseDistribution, compute_sparse_distribution
-from .words import get_word_table
 
 TOKENS_PER_SCORING_TASK = 50_000
 TEXTS_PER_TASK = 2_500
+VIEW_HISTORY_LENGTH = 4_096  # views receive at least this many earlier tokens
 
 type State = Hashable
 
@@ -82,6 +82,17 @@ class Backend(ABC):
         self.depth = model.components.depth
         self.vocabulary = counts.text.vocabulary
         self.converter = TokenConverter(self.vocabulary)
+
+    def count_obsolete_tokens(self, token_count: int) -> int:
+        """Return how many of the first of `token_count` tokens no later prediction needs.
+
+        It is a multiple of an adaptive model's `history_length`, so that its windows do not move.
+        """
+        if self.model.get_chain():
+            return max(0, token_count - self.depth)
+        period = self.model.history_length or VIEW_HISTORY_LENGTH
+        excess_count = token_count - self.model.history_length - VIEW_HISTORY_LENGTH
+        return max(0, excess_count // period * period)
 
     @abstractmethod
     def compute_log_probs(self, text: Text, first_index: int = 0) -> Array:
@@ -138,7 +149,7 @@ class TrieBackend(Backend):
         return map_batches(self.model.compute_log_probs, self.counts, text, positions, self.depth)
 
     def read_prompt(self, tokens: Array) -> bytes:
-        history = tokens[1 + count_obsolete_tokens(self.model, len(tokens) - 1) :]
+        history = tokens[1 + self.count_obsolete_tokens(len(tokens) - 1) :]
         return history.astype(np.int32).tobytes()
 
     def _decode_state(self, state: Any) -> Array:
@@ -323,6 +334,6 @@ def make_backend(
         return WordAutomatonBackend(counts, model, automaton)
     if automaton:
         return AutomatonBackend(counts, model, automaton)
-    if isinstance(model, BackoffChain):
-        return ChainTrieBackend(counts, model)
+    if chain := model.get_chain():
+        return ChainTrieBackend(counts, chain)
     return TrieBackend(counts, model)

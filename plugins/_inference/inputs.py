@@ -20,7 +20,7 @@ from harness import (
     get_code_points,
 )
 
-from .words import encode_lines, get_word_table
+from .._reading.words import encode_lines, get_word_table
 
 TEXT_UNITS = ("char", "word")
 MAX_BYTE = 255

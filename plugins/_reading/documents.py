@@ -203,7 +203,7 @@ class DocumentReader:
     def read_records(self, file: RecordFile, path: Path) -> Generator[tuple[int, Document]]:
         """Yield each record's number and document."""
         loaded = self.registry.load(FORMAT, self.select_format(path))
-        with loaded.supervise():
+        with loaded.wrap_plugin_errors():
             for number, text in loaded.value(file):
                 yield number, self.unit.convert_record(text)
 

@@ -51,13 +51,13 @@ def save_cell(job: CellJob, experiment: Experiment, outcome: CellOutcome) -> Non
         return
     (directory / CELL_RESULT_FILE).unlink(missing_ok=True)
     for output in components.outputs:
-        with output.supervise():
+        with output.wrap_plugin_errors():
             output.value(components, experiment, directory)
     sample_length = HELDOUT_SAMPLE_LENGTH if "heldout" in outcome.result else 1
     arrays = {
         "losses": outcome.losses,
         "sample": experiment.corpus.heldout.tokens[:sample_length],
-        "probe": compute_probe(components, experiment.counts),
+        "probe": compute_probe(components),
         **components.export_states(),
     }
     with open_atomic(directory / CELL_SCORES_FILE) as file:
@@ -88,8 +88,8 @@ def load_reusable_cell(job: CellJob, experiment: Experiment) -> CellOutcome | No
             return None
         restored = RunComponents(components.config, components.registry)
         with np.load(directory / CELL_SCORES_FILE) as arrays:
-            restored.import_states(arrays)
-            if matches_probe(restored, experiment.counts, arrays["probe"]):
+            restored.import_states(arrays, experiment.counts)
+            if matches_probe(restored, arrays["probe"]):
                 return CellOutcome(result, arrays["losses"])
     except Exception as error:  # absent, interrupted or corrupt: the cell is run again
         log.debug("cannot reuse %s: %s", directory, error)

@@ -69,7 +69,7 @@ class StoringRunner(GridRunner):
         corpus = experiment.corpus
         directory = self._directory
         if directory:
-            directory.prepare(inputs=[Path(name) for name in corpus.checksums])
+            directory.prepare_directory(inputs=[Path(name) for name in corpus.checksums])
         keys = [compute_cell_key(components, corpus) for components in all_components]
         jobs = [
             CellJob(components, directory.prepare_cell_directory(key) if directory else None)

@@ -35,7 +35,7 @@ def write_array_file(file: IO[bytes], header: dict[str, Any], arrays: dict[str, 
 
 
 class ArrayFile:
-    """A memory-mapped file. Opening checks the header and the length; `verify` checks the rest."""
+    """A memory-mapped file. Opening it checks only the header and the length."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -67,7 +67,7 @@ class ArrayFile:
             self.arrays[name] = np.ndarray(shape, dtype, content, offset)
             offset += byte_count
 
-    def verify(self) -> None:
+    def verify_checksums(self) -> None:
         checksums = map_in_threads(zlib.crc32, self.arrays.values())
         for name, checksum in zip(self.arrays, checksums, strict=True):
             if checksum != self.header["arrays"][name][-1]:

@@ -68,7 +68,7 @@ def write_model(
     if len(train.tokens) != len(counts.text.tokens):
         arrays["train"] = train.tokens
     arrays["document_starts"] = train.document_starts
-    arrays["probe"] = compute_probe(components, counts)
+    arrays["probe"] = compute_probe(components)
     arrays |= export_automata(automata)
     plugins = [
         [loaded.kind.name, loaded.name, loaded.source_hash]
@@ -104,7 +104,6 @@ def _load_components(file: ArrayFile, plugin_directories: Iterable[str | Path]) 
             f"{file.path} needs a plugin that is missing or broken: {error}. "
             "--plugins DIR adds a directory to the search"
         ) from error
-    components.import_states(file.arrays)
     return components
 
 
@@ -129,6 +128,7 @@ def _load_model(file: ArrayFile, plugin_directories: Iterable[str | Path]) -> Fi
         Text(trie.symbols, vocabulary, counted_starts) if "train" in file.arrays else train
     )
     counts = components.recipe.counts_type(counted_text, trie)
+    components.import_states(file.arrays, counts)
     return FittedModel(components, counts, train, header.get("unseen_symbols"))
 
 
@@ -155,8 +155,8 @@ class ModelFile:
     """An opened model file.
 
     Attributes:
-        model: the content, which must not be used for prediction before `verify`.
-        automata: by role, those that the file has. They also need `verify`.
+        model: the content, which must not be used for prediction before `verify_content`.
+        automata: by role, those that the file has. They also need `verify_content`.
         edited_plugins: the users' plugin files whose source changed after the model was saved.
     """
 
@@ -178,9 +178,9 @@ class ModelFile:
             raise HarnessError(f"{path} is corrupt: {error!r}") from error
         log_shadowing_files(registry.shadowing_files)
 
-    def verify(self) -> None:
+    def verify_content(self) -> None:
         """Check the arrays, and that the plugins still give the stored predictions."""
-        self._file.verify()
+        self._file.verify_checksums()
         components = self.model.components
         has_finite_state = all(np.isfinite(a).all() for a in components.export_states().values())
         trie = self.model.counts.trie
@@ -198,7 +198,7 @@ class ModelFile:
         subject = format_names(self.edited_plugins) or "a plugin, or data that it reads,"
         change = f"{subject} changed since {self.path} was saved"
         try:
-            is_unchanged = matches_probe(components, self.model.counts, self._file.arrays["probe"])
+            is_unchanged = matches_probe(components, self._file.arrays["probe"])
         except (HarnessError, ValueError, LookupError) as error:
             raise HarnessError(f"{self.path} does not match its plugins: {error}") from error
         if not is_unchanged:

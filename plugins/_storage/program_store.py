@@ -67,9 +67,9 @@ class ProgramStore:
                     return True
         return False
 
-    def prepare(self) -> None:
+    def prepare_directory(self) -> None:
         """Raise HarnessError if `save` would replace a file that it may not."""
-        self._directory.prepare(self._inputs)
+        self._directory.prepare_directory(self._inputs)
         guard = OutputGuard("output of `harness programs`", self._directory.force, self._inputs)
         guard.require_replaceable(self._directory.path / LINES_FILE, self._is_own_lines_file)
         guard.require_replaceable(self._directory.path / MODULE_FILE, self._is_own_module)
@@ -82,7 +82,7 @@ class ProgramStore:
     def save(self, result: dict[str, Any], table: ActivationTable) -> None:
         summary = dict(result)
         programs = summary.pop("programs")
-        self.prepare()
+        self.prepare_directory()
         lines_path = self._directory.path / LINES_FILE
         if lines_path.is_file() and self._is_own_lines_file(lines_path):
             self._archive_lines(lines_path.read_bytes())  # its run may have no copy in history/

@@ -57,7 +57,7 @@ class RunDirectory:
         content = results_path.read_bytes()
         return any(path.read_bytes() == content for path in list_history_files(self.path))
 
-    def prepare(self, inputs: Sequence[Path] = ()) -> None:
+    def prepare_directory(self, inputs: Sequence[Path] = ()) -> None:
         """Check that `results.json` may be replaced, and create the directory."""
         guard = OutputGuard("run record", self.force, inputs)
         guard.require_replaceable(self.path / RESULTS_FILE, self._is_archived)
@@ -72,7 +72,7 @@ class RunDirectory:
 
     def save_record(self, kind: str, content: Mapping[str, Any]) -> None:
         """Write `results.json`, and a copy in `history/` that later runs do not replace."""
-        self.prepare()
+        self.prepare_directory()
         record = {
             "format": RUN_FORMAT_VERSION,
             "kind": kind,

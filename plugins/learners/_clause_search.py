@@ -30,7 +30,7 @@ MARK_COUNT = 4
 MISSES = 0  # no clause of the program holds, and the feature fires
 MATCHED = 1  # some clause holds
 HITS = 2  # a firing is predicted, and the feature fires
-FALSE_ALARMS = 3  # a firing is predicted, and the feature does not fire
+FALSE_POSITIVES = 3  # a firing is predicted, and the feature does not fire
 STATISTIC_COUNT = 4
 
 # The elements of `SearchState.totals`. F1 = 2 * HIT_COUNT / DENOMINATOR.
@@ -174,7 +174,7 @@ def _find_best_clause(
     best_gain = min_hits
     for signed_clause in search.candidates[: search.totals[CANDIDATE_COUNT]]:
         clause = np.uint32(abs(signed_clause) - 1)
-        corrected_count = statistics[clause, MISSES if signed_clause > 0 else FALSE_ALARMS]
+        corrected_count = statistics[clause, MISSES if signed_clause > 0 else FALSE_POSITIVES]
         if corrected_count < max(MIN_SUPPORT, best_gain):
             continue
         penalty = index.penalties[clause]
@@ -239,8 +239,8 @@ def _toggle_clause(
             statistics[other, MATCHED] += match_change
             statistics[other, MISSES] -= match_change * fires
             statistics[other, HITS] += prediction_change * fires
-            statistics[other, FALSE_ALARMS] += prediction_change * (1 - fires)
-            is_supported = statistics[other, FALSE_ALARMS] == min_false_alarms
+            statistics[other, FALSE_POSITIVES] += prediction_change * (1 - fires)
+            is_supported = statistics[other, FALSE_POSITIVES] == min_false_alarms
             if is_supported and not is_exception_candidate[other]:
                 is_exception_candidate[other] = True
                 candidates[totals[CANDIDATE_COUNT]] = -(signed_other + 1)

@@ -16,11 +16,7 @@ from harness import (
     Array,
     Batch,
     Config,
-    InvalidCombinationError,
-    Model,
     OnceCache,
-    RunComponents,
-    Text,
     TrainingData,
     kernel,
     map_in_threads,
@@ -29,22 +25,8 @@ from harness import (
     vector_kernel,
 )
 
-from .._inference.views import ViewSet
-from ._network import (
-    INPUT_SCALE,
-    MAX_STORED_INPUT,
-    Network,
-    dequantize_inputs,
-    estimate_scales,
-    map_shards,
-    pad_size,
-    quantize_columns,
-)
-from ._sources import (
+from .._network.count_sources import (
     ADAPTIVE_WINDOW,
-    MASS,
-    SINGLETONS,
-    TYPES,
     CountSource,
     add_discounted_counts,
     gather_counts,
@@ -53,7 +35,18 @@ from ._sources import (
     make_view_source,
     summarize_source,
 )
-from ._training import TrainingPlan, make_training_settings, train_parameters
+from .._network.gate import SAMPLE_LENGTH, NetworkGate
+from .._network.layers import (
+    INPUT_SCALE,
+    MAX_STORED_INPUT,
+    Network,
+    dequantize_inputs,
+    map_shards,
+    pad_size,
+    quantize_columns,
+)
+from .._network.training import TrainingPlan, make_training_settings, train_parameters
+from .discount import MASS, SINGLETONS, TYPES
 
 MIXTURE_SETTINGS = make_training_settings(hidden=[64, 64], epochs=3, rate=0.005)
 SHARD_SIZE = 512
@@ -229,28 +222,17 @@ def collect_examples[T: tuple[Array, ...]](
     return map_in_threads(store_part, range(len(part_lengths)))[0]
 
 
-class Mixture(Model):
-    """The base of the network gates.
+class Mixture(NetworkGate):
+    """The base of the `mlp` and `product` gates.
 
     State:
-        scales: [column_count, 2] the mean and the inverse deviation of each feature column.
         variable_columns: the columns that are inputs, if any is constant. A constant input would
             change the random initial weights, and so the result.
-        value_scales: the same for each real-valued view, if there is one.
         mixture: the network's parameters.
     """
 
     max_positions = 600_000
-    optional_keys = frozenset({"views", "adaptive"})
-    is_stochastic = True
-
-    def __init__(self, components: RunComponents) -> None:
-        super().__init__(components)
-        config = components.config
-        self.views = ViewSet(config["model"]["views"], components.registry, config)
-        if config["model"]["adaptive"]:
-            self.history_length = ADAPTIVE_WINDOW
-            self.label = "adaptive"
+    adaptive_length = ADAPTIVE_WINDOW
 
     @abstractmethod
     def get_mixture_options(self) -> Config:
@@ -321,40 +303,25 @@ class Mixture(Model):
             network.run_backward(parameters, activations, output_gradients, gradient)
         return loss
 
-    def _validate_views(self, text: Text) -> None:
-        stream_ids = list(self.views.compute_streams(text.take_prefix(100)))
-        if pool_names := [item.name for item in stream_ids if item.pooling]:
-            raise InvalidCombinationError(f'the view {pool_names[0]} needs model.gate = "tree"')
-        if stream_count := len(stream_ids):
-            bytes_per_token = VIEW_BASE_BYTES_PER_TOKEN + VIEW_STREAM_BYTES_PER_TOKEN * stream_count
-            require_memory(
-                bytes_per_token * len(text.tokens),
-                f"counting {stream_count} views of {text.target_count:,} tokens",
-                "use fewer views, or less text",
-            )
-        self.views.require_causality(text)
-
-    def _estimate_column_scales(self, batch: Batch) -> Array:
-        rows = batch.table.rows[batch.table.rows > 0]
-        columns = self.components.features.compute_columns(batch).values()
-        return estimate_scales([column[rows - 1] for column in columns])
-
     def make_training_plan(
         self, training: TrainingData, shard_size: int, shard_count: int
     ) -> TrainingPlan:
         fit_count = sum(len(batch) for batch in training.fit)
         total_count = fit_count + sum(len(batch) for batch in training.valid)
-        seed = self.components.config["fit"]["seed"]
-        return TrainingPlan(fit_count, total_count, shard_size, shard_count, seed)
+        return TrainingPlan(fit_count, total_count, shard_size, shard_count, self.seed)
 
     def fit(self, training: TrainingData) -> None:
         sample = training.fit[0]
-        self._validate_views(training.counts.text)
-        self.state = {"scales": self._estimate_column_scales(sample)}
+        text = training.counts.text
+        self.validate_views(
+            text.take_prefix(SAMPLE_LENGTH),
+            text,
+            VIEW_STREAM_BYTES_PER_TOKEN,
+            VIEW_BASE_BYTES_PER_TOKEN,
+        )
+        self.state = self.estimate_input_scales(sample, sample.text, sample.positions)
         if not self.state["scales"][:, 1].all():
             self.state["variable_columns"] = np.flatnonzero(self.state["scales"][:, 1])
-        if values := self.views.compute_values(sample.text, sample.positions):
-            self.state["value_scales"] = estimate_scales(values)
         batches = [*training.fit, *training.valid]
         batch_lengths = [len(batch) for batch in batches]
         collect = partial(
@@ -364,9 +331,7 @@ class Mixture(Model):
         inputs = sample.cache.get(Mixture.fit, collect, input_settings)  # shared between seeds
 
         plan = self.make_training_plan(training, SHARD_SIZE, SHARD_COUNT)
-        network = self._make_network(inputs)
-        parameters = np.zeros(network.parameter_stop, np.float32)
-        network.initialize_weights(parameters, np.random.default_rng(plan.seed))
+        parameters = self.initialize_parameters(self._make_network(inputs))
         compute_loss = partial(self.compute_mixture_loss, inputs)
         options = self.get_mixture_options()
         optimum = train_parameters(parameters, compute_loss, plan, options)

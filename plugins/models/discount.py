@@ -338,7 +338,7 @@ class DiscountGate(BackoffChain):
         return rows, statistics, columns
 
     def _list_column_names(self) -> list[str]:
-        return [*self.components.features.column_names, *OWN_COLUMN_NAMES]
+        return [*self.components.list_column_names(), *OWN_COLUMN_NAMES]
 
     def _arrange_batch(self, batch: Batch) -> _FitBatch:
         csr = batch.table.forward.csr

@@ -25,8 +25,8 @@ from harness import (
 
 from .._extras import import_extra
 from .._inference.cross_fit import compute_floored_log, predict_text
+from .._network.training import compute_learning_rate
 from .._storage.sidecar import DEFAULT_SCALE, DEFAULT_TOP_K, quantize_distributions
-from ._training import compute_learning_rate
 
 MAX_VOCABULARY_SIZE = 1_000
 EMBEDDING_SIZE = 24

@@ -24,8 +24,8 @@ from harness import (
 )
 
 from .._inference.top_k import rank_top_k
-from ._mixture import MIXTURE_SETTINGS, Mixture, collect_examples
-from ._network import (
+from .._network.count_sources import gather_counts
+from .._network.layers import (
     INPUT_SCALE,
     MAX_STORED_INPUT,
     Network,
@@ -33,8 +33,9 @@ from ._network import (
     map_shards,
     pad_size,
 )
-from ._sources import MASS, gather_counts
-from ._training import make_training_settings, train_parameters
+from .._network.training import make_training_settings, train_parameters
+from ._mixture import MIXTURE_SETTINGS, Mixture, collect_examples
+from .discount import MASS
 
 MAX_VOCABULARY_SIZE = 10_000  # finding the candidates visits every token at every position
 PROBABILITIES_PER_CHUNK = 4_000_000
@@ -233,11 +234,7 @@ class ProductGate(Mixture):
             )
         candidates = self._fit_mixture(training)
         plan = self.make_training_plan(training, SHARD_SIZE, SHARD_COUNT)
-        context_network, scorer = self._make_networks(candidates)
-        parameters = np.zeros(context_network.parameter_stop, np.float32)
-        generator = np.random.default_rng(plan.seed)
-        context_network.initialize_weights(parameters, generator)
-        scorer.initialize_weights(parameters, generator)
+        parameters = self.initialize_parameters(*self._make_networks(candidates))
         compute_loss = partial(self.compute_product_loss, candidates)
         optimum = train_parameters(parameters, compute_loss, plan, self.options)
         self.state["product"] = optimum.point

@@ -17,7 +17,6 @@ from harness import (
     HarnessError,
     IndexedCorpus,
     LevelCounter,
-    LinearGate,
     LinearObjective,
     Model,
     Optimum,
@@ -123,10 +122,7 @@ class PublishedRecipe(Experiment):
         return self.counts.make_batches(heldout, heldout.find_target_positions()[depth:], depth)
 
     def fit_model(self, model: Model, training: TrainingData) -> None:
-        if isinstance(model, LinearGate):
-            model.fit(training, _optimize_with_adam)
-        else:
-            model.fit(training)
+        model.fit(training._replace(optimize=_optimize_with_adam))
 
     @classmethod
     def compute_losses(cls, log_probs: Array) -> Array:

@@ -1,8 +1,7 @@
 """A token's offset in its line."""
 
 from harness import Array, Text, plugin
-
-from ._layout import get_layout
+from harness.plugins.layout import get_layout
 
 COLUMNS_PER_BUCKET = 4
 

@@ -1,17 +1,10 @@
 """The document's latest content words, which are the rare ones, and its latest other words."""
 
 from harness import Array, Text, plugin
-
-from .._lexicon.lexicon import get_lexicon
-from ._layout import get_layout
+from harness.plugins.layout import get_layout
 
 MAX_CONTENT_FREQUENCY = 1 / 1_500
 CLASS_LEVEL = 7
-
-
-def find_content_words(text: Text, view_name: str, max_frequency: float) -> Array:
-    is_rare = get_lexicon(text, view_name).frequencies[text.tokens] < max_frequency
-    return is_rare & text.is_target(text.tokens)
 
 
 @plugin("view")
@@ -20,11 +13,11 @@ def compute_content_keys(
 ) -> dict[str, tuple[Array, ...]]:
     layout = get_layout(text)
     tokens = text.tokens
-    is_content = find_content_words(text, "content_words", max_frequency)
+    is_content = text.is_target(tokens) & (text.lexicon.frequencies[tokens] < max_frequency)
     is_function = text.is_target(tokens) & ~is_content
     content = [layout.find_in_document(tokens, is_content, rank) for rank in (1, 2)]
     function = [layout.find_in_document(tokens, is_function, rank) for rank in (1, 2, 3)]
-    last_class = get_lexicon(text, "content_words").get_classes(CLASS_LEVEL)[tokens]
+    last_class = text.lexicon.get_classes(CLASS_LEVEL)[tokens]
     return {
         "last": (content[0],),
         "second": (content[1],),

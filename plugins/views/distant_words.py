@@ -1,8 +1,7 @@
 """Tokens further back, with gaps. Unlike `skips`, these look across the end of a sentence."""
 
 from harness import Array, Text, plugin
-
-from ._layout import get_layout
+from harness.plugins.layout import get_layout
 
 
 @plugin("view")

@@ -1,8 +1,7 @@
 """The word so far, with the first word of the line or of a recent paragraph."""
 
 from harness import Array, Text, plugin
-
-from ._layout import get_layout
+from harness.plugins.layout import get_layout
 
 
 @plugin("view")

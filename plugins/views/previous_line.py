@@ -1,8 +1,7 @@
 """The word so far, with the first or the last word of the previous line or sentence."""
 
 from harness import Array, Text, plugin
-
-from ._layout import get_layout
+from harness.plugins.layout import get_layout
 
 
 @plugin("view")

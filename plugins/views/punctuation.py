@@ -1,8 +1,7 @@
 """The word so far, with the last two punctuation marks."""
 
 from harness import Array, Text, plugin
-
-from ._layout import get_layout
+from harness.plugins.layout import get_layout
 
 
 def _ends_with_punctuation(symbol: str) -> bool:

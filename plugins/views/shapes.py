@@ -1,8 +1,7 @@
 """The last six runs of character classes: upper case, lower case, digit, or a specific mark."""
 
 from harness import Array, Text, plugin
-
-from ._layout import get_layout
+from harness.plugins.layout import get_layout
 
 RUN_COUNT = 6
 

@@ -1,8 +1,7 @@
 """Recent tokens with gaps. Each key's name lists its tokens' distances from the next one."""
 
 from harness import Array, Text, plugin
-
-from ._layout import get_layout
+from harness.plugins.layout import get_layout
 
 
 @plugin("view")

@@ -2,9 +2,7 @@
 
 from harness import Pool, Text, plugin
 
-from .._lexicon.lexicon import get_lexicon
-from .content_words import MAX_CONTENT_FREQUENCY, find_content_words
-
+MAX_CONTENT_FREQUENCY = 1 / 1_500
 MAX_RARE_FREQUENCY = 1 / 7_000
 CLASS_LEVEL = 10
 
@@ -18,11 +16,12 @@ def pool_recent_words(
 ) -> dict[str, Pool]:
     """The rarer the members, the further they reach: rare words indicate the topic."""
     tokens = text.tokens
-    classes = get_lexicon(text, "triggers").get_classes(CLASS_LEVEL)[tokens]
-    is_content = find_content_words(text, "triggers", max_content_frequency)
-    is_rare = find_content_words(text, "triggers", max_rare_frequency)
+    classes = text.lexicon.get_classes(CLASS_LEVEL)[tokens]
+    is_target = text.is_target(tokens)
+    is_content = is_target & (text.lexicon.frequencies[tokens] < max_content_frequency)
+    is_rare = is_target & (text.lexicon.frequencies[tokens] < max_rare_frequency)
     return {
-        "recent": Pool(tokens, text.is_target(tokens), span=3, sizes=(2, 4)),
+        "recent": Pool(tokens, is_target, span=3, sizes=(2, 4)),
         "classes": Pool(classes, is_content, span=6, sizes=(2, 6)),
         "content": Pool(tokens, is_content, span=12, sizes=(3, 12)),
         "rare": Pool(tokens, is_rare, span=40, sizes=(5, 16, 60)),

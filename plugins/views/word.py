@@ -1,8 +1,7 @@
 """The case-folded word so far."""
 
 from harness import Array, Text, plugin
-
-from ._layout import get_layout
+from harness.plugins.layout import get_layout
 
 
 @plugin("view")

@@ -1,9 +1,7 @@
 """The classes of the latest tokens: subtrees of the tree gate's tree, at three levels."""
 
 from harness import Array, Text, plugin
-
-from .._lexicon.lexicon import get_lexicon
-from ._layout import get_layout
+from harness.plugins.layout import get_layout
 
 
 @plugin("view")
@@ -11,7 +9,7 @@ def compute_class_keys(
     text: Text, *, coarse_level: int = 4, medium_level: int = 7, fine_level: int = 10
 ) -> dict[str, tuple[Array, ...]]:
     """A key's name has a letter for each token, newest first: its level, or w for the word."""
-    lexicon = get_lexicon(text, "word_classes")
+    lexicon = text.lexicon
     words = get_layout(text).list_recent_tokens(4)
 
     def list_classes(level: int) -> list[Array]:

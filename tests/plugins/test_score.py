@@ -89,7 +89,7 @@ def test_chunks_do_not_change_the_scores(gate, unit, monkeypatch):
     cases = [("text.txt", by) for by in ("file", "line", "token")]
     cases += [("text.jsonl", by) for by in ("file", "record", "line")]
     expected = [list_log_probs(language_model, *case) for case in cases]
-    monkeypatch.setattr("harness.plugins._inference.streaming.CHUNK_LENGTH", 90)
+    monkeypatch.setattr("harness.plugins._reading.streaming.CHUNK_LENGTH", 90)
     for case, log_probs in zip(cases, expected, strict=True):
         assert list_log_probs(language_model, *case) == pytest.approx(log_probs, abs=1e-4)
 
@@ -100,7 +100,7 @@ def test_dropped_history_does_not_change_adaptive_scores(name, monkeypatch):
     text = make_prose(400_000, 1)
     write_file("text.txt", text)
     expected = language_model.log_probs(text).sum()
-    monkeypatch.setattr("harness.plugins._inference.streaming.CHUNK_LENGTH", 140_000)
+    monkeypatch.setattr("harness.plugins._reading.streaming.CHUNK_LENGTH", 140_000)
     [row] = score_files(language_model, ["text.txt"])
     assert row["log_prob"] == pytest.approx(expected, abs=0.01)
 

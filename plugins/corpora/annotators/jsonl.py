@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from harness import plugin
 
-from ..._inference.streaming import batch_records
 from ..._reading.documents import RecordFile
+from ..._reading.streaming import batch_records
 from ..._storage.annotator import NewFields
 from ..formats.jsonl import parse_json_lines
 

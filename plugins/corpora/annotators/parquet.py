@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from harness import plugin
 
 from ..._extras import import_extra
-from ..._inference.streaming import batch_records
 from ..._reading.documents import RecordFile
+from ..._reading.streaming import batch_records
 from ..._storage.annotator import NewFields
 from ..formats.parquet import ParquetReader
 

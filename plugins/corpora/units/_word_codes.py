@@ -18,7 +18,7 @@ from harness import (
     split_range,
 )
 
-from ..._inference.words import (
+from ..._reading.words import (
     BOUNDARY_KEY,
     EMPTY_KEY,
     IS_SPACE,

@@ -61,7 +61,7 @@ def test_streaming_does_not_change_the_scores(tokenizer, monkeypatch):
     language_model = fit_model(SUBWORD)
     text = make_prose(5_000, 1)
     write_file("text.txt", text)
-    monkeypatch.setattr("harness.plugins._inference.streaming.CHUNK_LENGTH", 300)
+    monkeypatch.setattr("harness.plugins._reading.streaming.CHUNK_LENGTH", 300)
     log_probs = [row["log_prob"] for row in score_files(language_model, ["text.txt"], "token")]
     assert log_probs == pytest.approx(language_model.log_probs(text))
 

@@ -6,10 +6,10 @@ import pytest
 from helpers import MLP, PRODUCT, TREE, compute_perplexity, fit_model, make_prose, write_file
 
 from harness import Batch, TrainingData
-from harness.plugins.models._network import Network
-from harness.plugins.models._sources import ADAPTIVE_WINDOW
-from harness.plugins.models._training import compute_learning_rate
-from harness.plugins.models._whitening import DAMPING, Whitening
+from harness.plugins._network.count_sources import ADAPTIVE_WINDOW
+from harness.plugins._network.layers import Network
+from harness.plugins._network.training import compute_learning_rate
+from harness.plugins._network.whitening import DAMPING, Whitening
 
 
 def test_whitening_decorrelates_inputs_and_transposes_gradients():

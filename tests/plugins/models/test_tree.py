@@ -6,18 +6,18 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import MLP, TREE, TREE_VIEWS, fit_model, make_prose, run_cell, write_file
+from helpers import MLP, TREE, TREE_VIEWS, TWO_FILES, fit_model, make_prose, run_cell, write_file
 
 import harness
 from harness import Batch, Fold, HarnessError, Pool
-from harness.plugins._lexicon.lexicon import Lexicon
+from harness.plugins._tree.counts import COUNT_SCALE, ODDS_SCALE
+from harness.plugins._tree.encoder import BatchEncoder, attach_lexicon
+from harness.plugins._tree.history import CONTEXT_TIME_CONSTANTS, SMALL_COUNT_FACTOR
+from harness.plugins._tree.lexicon import Lexicon
 from harness.plugins.ablate import ablate
 from harness.plugins.explain import explain_prediction
 from harness.plugins.generate import generate
 from harness.plugins.model import LanguageModel
-from harness.plugins.models._tree_counts import COUNT_SCALE, ODDS_SCALE
-from harness.plugins.models._tree_history import CONTEXT_TIME_CONSTANTS, SMALL_COUNT_FACTOR
-from harness.plugins.models._tree_inputs import BatchEncoder, InputLayout
 
 SPAN = 2
 SIZE = 3
@@ -45,7 +45,7 @@ def test_inputs_match_direct_counting(seed):
     }
     language_model = LanguageModel.fit(config, TREE)
     gate = language_model.get_model()
-    lexicon = gate.get_lexicon()
+    lexicon = gate.lexicon
     counts = language_model.counts
     text = counts.text
     tokens = text.tokens.tolist()
@@ -53,8 +53,8 @@ def test_inputs_match_direct_counting(seed):
     positions = fold.find_target_positions(text)
     counted_positions = np.setdiff1d(text.find_target_positions(), positions).tolist()
 
-    layout = InputLayout(gate.components, gate.views, lexicon, counts)
-    encoder = BatchEncoder(layout, Batch(counts, text, positions, 2, fold), gate.state)
+    batch = Batch(counts, text, positions, 2, fold)
+    encoder = BatchEncoder(gate, batch, attach_lexicon(counts, lexicon))
     decisions, _ = lexicon.list_path_decisions(text.tokens[positions])
     inputs = np.empty((len(decisions.nodes), encoder.width), np.int8)
     encoder.encode(slice(0, len(positions)), decisions, inputs)
@@ -122,11 +122,12 @@ def test_no_lexicon_sees_validation_text_or_the_text_that_it_predicts(monkeypatc
         exclusions[lexicon.splits.tobytes(), id(lexicon.leaf_tokens)] = set(folds)
         return lexicon
 
-    def record_encoder(self, layout, batch, state):
+    def record_encoder(self, gate, batch, counts):
         if batch.fold:
-            key = (layout.lexicon.splits.tobytes(), id(layout.lexicon.leaf_tokens))
+            lexicon = counts.text.lexicon
+            key = (lexicon.splits.tobytes(), id(lexicon.leaf_tokens))
             encoded_folds.append((batch.fold, exclusions[key]))
-        make_encoder(self, layout, batch, state)
+        make_encoder(self, gate, batch, counts)
 
     monkeypatch.setattr(Lexicon, "build", record_lexicon)
     monkeypatch.setattr(BatchEncoder, "__init__", record_encoder)
@@ -198,3 +199,33 @@ def test_adaptive_views_may_be_disabled_but_must_exist():
     assert len(LanguageModel.load("out").log_probs("The")) == 3
     with pytest.raises(HarnessError, match=r"unknown view 'skips\.9'"):
         run_cell(*overrides, "tree.adaptive_views=skips.9")
+
+
+def test_new_kind_of_source_is_one_file():
+    """Every second token repeats the previous one, and only the parity says which do."""
+    source = """
+        import numpy as np
+        from harness import plugin
+
+        @plugin("tree_source")
+        def list_sources(context):
+            class Parity:
+                name = "parity"
+                width = 1
+                is_sequential = False
+
+                def encode(self, positions, tile, inputs):
+                    parities = context.batch.positions[positions] % 2
+                    inputs[:, 0] = 20 * np.repeat(parities, np.diff(tile.offsets))
+
+            return [Parity()]
+    """
+    write_file("plugins/parity.py", source)
+    generator = np.random.default_rng(0)
+    write_file("corpus.txt", "".join(generator.choice(["aa", "bb", "cc"], 3_000)))
+    text = "".join(generator.choice(["aa", "bb", "cc"], 100))
+    write_file("heldout.txt", text)
+    overrides = [*TREE, "tree.epochs=10", TWO_FILES, "model.depth=1"]
+    fit_model(*overrides, "tree.sources=parity").save("model.bin")
+    with_source = LanguageModel.load("model.bin").log_probs(text).mean()
+    assert with_source > fit_model(*overrides).log_probs(text).mean() + 0.1

@@ -1,9 +1,11 @@
 """The views that read the tree gate's lexicon, or look across sentences."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from harness import VIEW, Registry, Vocabulary
-from harness.plugins._lexicon.lexicon import Lexicon, attach_lexicon
+from harness.plugins._tree.lexicon import Lexicon
 
 WORDS = ["the", "a", "cat", "dog", "\n"]
 THE, A, CAT, DOG, END = range(5)
@@ -17,7 +19,7 @@ def compute_view(name, **parameters):
     """Return the view's result for two documents, and the index of the last word."""
     text = Vocabulary("word", WORDS, is_open=True).encode(["dog dog dog", "the cat\na"])
     view = Registry().load(VIEW, name).value
-    return view(attach_lexicon(text, LEXICON), **parameters), len(text.tokens) - 3
+    return view(replace(text, lexicon=LEXICON), **parameters), len(text.tokens) - 3
 
 
 def get_last_keys(name, **parameters):

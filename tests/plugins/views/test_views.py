@@ -2,13 +2,26 @@
 
 import random
 import re
+from dataclasses import replace
 from itertools import groupby
 
+import numpy as np
 import pytest
-from helpers import MLP, TWO_FILES, VIEW_NAMES, fit_model, make_prose, run_cell, write_file
+from helpers import (
+    MLP,
+    ROOT,
+    TWO_FILES,
+    VIEW_NAMES,
+    fit_model,
+    make_prose,
+    make_word_text,
+    run_cell,
+    write_file,
+)
 
 from harness import HarnessError, Registry, Vocabulary
-from harness.plugins._inference.views import ViewSet
+from harness.plugins._network.views import ViewSet
+from harness.plugins._tree.lexicon import Lexicon
 from harness.plugins.model import LanguageModel
 
 DOCUMENTS = [make_prose(1_500), "A1 b2, THE Cat's\n\nthe cat 1999! " + make_prose(500, 1)]
@@ -174,3 +187,16 @@ def test_invalid_view_is_reported_by_file(expression, message):
     write_file("plugins/mine.py", source + expression)
     with pytest.raises(HarnessError, match=f"mine.py.*{message}"):
         run_cell(*MLP, "model.views=mine")
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("plugins/views/*.py")), ids=lambda path: path.stem
+)
+def test_copy_of_a_shipped_view_works_unchanged(path):
+    write_file("plugins/copied.py", path.read_text("utf-8"))
+    text = make_word_text(0)
+    text = replace(text, lexicon=Lexicon.build(text, clusters=False))
+    original, copied = (ViewSet([name], Registry(), {}) for name in (path.stem, "copied"))
+    expected = list(original.compute_streams(text).values())
+    np.testing.assert_equal(list(copied.compute_streams(text).values()), expected)
+    assert "._" not in path.read_text("utf-8")

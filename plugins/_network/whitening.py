@@ -7,7 +7,7 @@ import numpy as np
 
 from harness import Array
 
-from ._network import LayerLayout
+from .layers import LayerLayout
 
 DAMPING = 0.1  # added to each variance, so that rounding noise is not amplified
 

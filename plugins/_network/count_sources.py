@@ -20,7 +20,7 @@ from harness import (
     kernel,
 )
 
-from .._inference.views import StreamId
+from .views import StreamId
 
 ADAPTIVE_WINDOW = 65_536  # tokens; about the size of a fold, which is what the fit sees
 EMPTY = np.empty(0, np.int32)

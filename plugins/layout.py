@@ -1,4 +1,4 @@
-"""The words, lines and paragraphs of a text, for the shipped views.
+"""The words, lines and paragraphs of a text, for views. docs/features.md lists them.
 
 Every array has one element per token. It depends on no later token, and on no earlier document.
 """

@@ -20,7 +20,7 @@ from harness import (
     vector_kernel,
 )
 
-from ._whitening import Whitening
+from .whitening import Whitening
 
 BETA_1 = 0.9
 BETA_2 = 0.99

@@ -4,6 +4,8 @@ With a row's tokens in leaf order, the counts on each side of a node are two ran
 """
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +20,10 @@ from harness import (
     sort_distinct_tokens,
 )
 
-from .._lexicon.lexicon import Decisions, TreeNodes
-from ._network import INPUT_SCALE, MAX_STORED_INPUT
+from .._network.count_sources import make_view_source
+from .._network.layers import INPUT_SCALE, MAX_STORED_INPUT
+from .._network.views import StreamId
+from .source import FIRST_SPLIT_SLOT, ROW_STOP_SLOT, DecisionTile, SourceContext, TreeSource
 
 # The inputs of a source. A source can use only the first few.
 LEFT_COUNT = 0
@@ -29,13 +33,13 @@ MASS = 3
 LEFT_TYPES = 4
 RIGHT_TYPES = 5
 SOURCE_WIDTH = 6
+CONTINUATION_WIDTH = MASS + 1
+MAX_CONTINUATION_DEPTH = 2
 
 COUNT_SCALE = INPUT_SCALE / 2.5  # per unit of ln(1 + count)
 ODDS_SCALE = INPUT_SCALE / 1.5
 PRIOR_COUNT = 1.0  # the weight of the unigram distribution in smoothed odds
 ROW_PREFETCH_DISTANCE = 4
-ROW_STOP_SLOT = 1  # in `DecisionTile.entries`
-FIRST_SPLIT_SLOT = 2
 ENCODED_COUNTS = np.rint(COUNT_SCALE * np.log1p(np.arange(4_096))).astype(np.int8)
 
 FLOAT32_MANTISSA_BITS = 23
@@ -57,40 +61,6 @@ class LeafCounts(NamedTuple):
     running_counts: Array
 
 
-class TreePriors(NamedTuple):
-    """The tree, and the unigram distribution at each of its nodes.
-
-    Attributes:
-        right_shares: [node_count] the probability of going right.
-        log_odds: [node_count] the same, as a logit.
-        level_count: the length of the longest path.
-    """
-
-    nodes: TreeNodes
-    right_shares: Array
-    log_odds: Array
-    level_count: int
-
-
-class DecisionTile(NamedTuple):
-    """The decisions of a few positions.
-
-    Attributes:
-        offsets: [n + 1] the first decision of each position.
-        splits, right_shares: [decision_count] those of each decision's node.
-        start_slots, stop_slots: [decision_count] the slots in `entries` that bound its node.
-        entries: scratch for one row and position: the row's start and stop, and then for each
-            decision the first entry of its right side.
-    """
-
-    offsets: Array
-    splits: Array
-    right_shares: Array
-    start_slots: Array
-    stop_slots: Array
-    entries: Array
-
-
 @inline_kernel
 def approximate_log(value: float) -> float:
     """Return ln(value) within 0.004, which is finer than the inputs are stored, from its bits."""
@@ -101,7 +71,7 @@ def approximate_log(value: float) -> float:
 
 
 @inline_kernel
-def quantize(value: float) -> int:
+def quantize_input(value: float) -> int:
     """Round `value` to the range of a stored input."""
     offset = MAX_STORED_INPUT + 1  # makes the value positive, so that truncation rounds it
     return int(min(MAX_STORED_INPUT, max(-MAX_STORED_INPUT, value)) + (offset + 0.5)) - offset
@@ -110,7 +80,7 @@ def quantize(value: float) -> int:
 @inline_kernel
 def encode_count(count: float) -> int:
     """Return the stored input for ln(1 + count)."""
-    return quantize(COUNT_SCALE * approximate_log(1 + count))
+    return quantize_input(COUNT_SCALE * approximate_log(1 + count))
 
 
 @inline_kernel
@@ -129,7 +99,7 @@ def compute_odds(left: float, right: float, right_share: float) -> float:
 
 
 @kernel
-def sort_by_leaf(offsets: Array, tokens: Array, counts: Array, leaves: Array) -> LeafCounts:
+def _sort_by_leaf(offsets: Array, tokens: Array, counts: Array, leaves: Array) -> LeafCounts:
     """Reorder the rows `offsets` of a `CsrCounts`. leaves: [vocab_size] the leaf of each token."""
     entry_count = offsets[-1]
     sorted_leaves = np.empty(entry_count, np.int32)
@@ -147,37 +117,6 @@ def sort_by_leaf(offsets: Array, tokens: Array, counts: Array, leaves: Array) ->
         for entry in range(start, stop):
             running_counts[entry + 1] = running_counts[entry] + count_by_leaf[sorted_leaves[entry]]
     return LeafCounts(offsets, sorted_leaves, running_counts)
-
-
-@kernel
-def arrange_tile(priors: TreePriors, decisions: Decisions) -> DecisionTile:
-    """Gather what every source needs to know about `decisions`."""
-    nodes = priors.nodes
-    offsets = decisions.offsets - decisions.offsets[0]
-    tile_nodes = decisions.nodes[decisions.offsets[0] : decisions.offsets[-1]]
-    start_slots = np.empty(len(tile_nodes), np.uint32)
-    stop_slots = np.empty(len(tile_nodes), np.uint32)
-    slots_by_level = np.zeros((priors.level_count + 1, 3), np.uint32)  # start, split and stop
-    slots_by_level[0, 1] = ROW_STOP_SLOT
-    max_count = 0
-    for i in range(len(offsets) - 1):
-        max_count = max(max_count, offsets[i + 1] - offsets[i])
-        for decision in range(offsets[i], offsets[i + 1]):
-            level = nodes.levels[tile_nodes[decision]]
-            side = nodes.sides[tile_nodes[decision]]
-            start_slots[decision] = slots_by_level[level, side]
-            stop_slots[decision] = slots_by_level[level, side + 1]
-            slots_by_level[level + 1, 0] = start_slots[decision]
-            slots_by_level[level + 1, 1] = FIRST_SPLIT_SLOT + decision - offsets[i]
-            slots_by_level[level + 1, 2] = stop_slots[decision]
-    return DecisionTile(
-        offsets,
-        nodes.splits[tile_nodes],
-        priors.right_shares[tile_nodes],
-        start_slots,
-        stop_slots,
-        np.empty(FIRST_SPLIT_SLOT + max_count, np.int64),
-    )
 
 
 @inline_kernel
@@ -204,7 +143,7 @@ def find_split_entries(counts: LeafCounts, row: int, tile: DecisionTile, i: int)
 
 
 @borrowing_kernel
-def encode_source(counts: LeafCounts, rows: Array, tile: DecisionTile, inputs: Array) -> None:
+def _encode_counts(counts: LeafCounts, rows: Array, tile: DecisionTile, inputs: Array) -> None:
     """Write the inputs LEFT_COUNT to MASS of each decision, and the others if there is room.
 
     rows: [n] the row of each position's context, or -1.
@@ -237,7 +176,41 @@ def encode_source(counts: LeafCounts, rows: Array, tile: DecisionTile, inputs: A
             log_odds = approximate_log(compute_odds(left, right, tile.right_shares[decision]))
             inputs[decision, LEFT_COUNT] = _encode_integer(left)
             inputs[decision, RIGHT_COUNT] = _encode_integer(right)
-            inputs[decision, LOG_ODDS] = quantize(ODDS_SCALE * log_odds)
+            inputs[decision, LOG_ODDS] = quantize_input(ODDS_SCALE * log_odds)
             if has_types:
                 inputs[decision, LEFT_TYPES] = _encode_integer(np.int64(middle - start))
                 inputs[decision, RIGHT_TYPES] = _encode_integer(np.int64(stop - middle))
+
+
+@dataclass
+class ContextSource(TreeSource):
+    """The counts of one context at each position. rows: [n] in `counts`, or -1."""
+
+    name: str
+    width: int
+    counts: LeafCounts
+    rows: Array
+
+    def encode(self, positions: slice, tile: DecisionTile, inputs: Array) -> None:
+        _encode_counts(self.counts, self.rows[positions], tile, inputs)
+
+
+def list_ngram_sources(context: SourceContext) -> Iterator[TreeSource]:
+    table = context.batch.table
+    offsets, tokens, counts, continuation_counts = table.forward.csr
+    leaves = context.batch.text.lexicon.leaves
+    leaf_counts = _sort_by_leaf(offsets, tokens, counts, leaves)
+    short_offsets = offsets[: np.searchsorted(table.depth, MAX_CONTINUATION_DEPTH + 1) + 1]
+    continuations = _sort_by_leaf(short_offsets, tokens, continuation_counts, leaves)
+    for depth, rows in enumerate(table.rows):
+        yield ContextSource(f"depth {depth}", SOURCE_WIDTH, leaf_counts, rows)
+        if depth <= MAX_CONTINUATION_DEPTH:
+            yield ContextSource(f"continuations {depth}", CONTINUATION_WIDTH, continuations, rows)
+
+
+def make_key_source(context: SourceContext, stream_id: StreamId) -> TreeSource:
+    batch = context.batch
+    streams = (context.counted_streams[stream_id], context.streams[stream_id])
+    source = make_view_source(batch, stream_id, *streams)
+    counts = _sort_by_leaf(source.offsets, source.tokens, source.counts, batch.text.lexicon.leaves)
+    return ContextSource(stream_id.name, SOURCE_WIDTH, counts, source.rows)

@@ -1,24 +1,19 @@
 """The tree gate's adaptive inputs: decayed counts of the scored text that was already read."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from harness import BOUNDARY, Array, Batch, borrowing_kernel
 
-from .._inference.views import hash_key
-from .._lexicon.lexicon import Decisions, Lexicon, get_child
-from ._sources import ADAPTIVE_WINDOW
-from ._tree_counts import (
-    ODDS_SCALE,
-    TreePriors,
-    approximate_log,
-    compute_odds,
-    encode_count,
-    quantize,
-)
+from .._network.count_sources import ADAPTIVE_WINDOW
+from .._network.views import hash_key
+from .counts import ODDS_SCALE, approximate_log, compute_odds, encode_count, quantize_input
+from .lexicon import get_child
+from .source import DecisionTile, SourceContext, TreePriors, TreeSource
 
 MAX_HISTORY_LENGTH = 2 * ADAPTIVE_WINDOW
 MAX_NGRAM_DEPTH = 3
@@ -47,10 +42,11 @@ class History(NamedTuple):
     leaves: Array
 
 
-def plan_history(batch: Batch, positions: Array, lexicon: Lexicon) -> History:
-    """Replay each position's segment from the last but one multiple of ADAPTIVE_WINDOW.
+def _plan_history(batch: Batch, positions: Array) -> History:
+    """Replay the latest 1 to 2 ADAPTIVE_WINDOWs of each position's segment.
 
-    That start does not depend on the batch. In the fit, the text is the fold's blocks.
+    A replay starts at a multiple of that length, so it does not depend on the batch. In the fit,
+    the text is the fold's blocks.
     """
     text = batch.text
     if batch.fold:
@@ -76,11 +72,11 @@ def plan_history(batch: Batch, positions: Array, lexicon: Lexicon) -> History:
         indices = available[indices]
     is_target = text.is_target(text.tokens[indices])
     indices = indices[is_target]
-    leaves = lexicon.leaves[text.tokens[indices]]
+    leaves = text.lexicon.leaves[text.tokens[indices]]
     return History(indices, runs[is_target], queries[is_target], leaves)
 
 
-def compute_ngram_keys(tokens: Array, history: History, depth: int) -> Array:
+def _compute_ngram_keys(tokens: Array, depth: int, history: History) -> Array:
     """Return [step_count]: a hash of the `depth` tokens before each step, up to a BOUNDARY."""
     parts = []
     is_cut = np.zeros(len(history.indices), bool)
@@ -119,7 +115,7 @@ def _replay_history(
     decay_factors: Array,
     scratch: _NodeCounts,
     priors: TreePriors,
-    decisions: Decisions,
+    tile: DecisionTile,
     inputs: Array,
 ) -> None:
     """For one context after another, write the inputs of each query and then count its token.
@@ -139,8 +135,8 @@ def _replay_history(
             first_rank = rank
         query = history.queries[step]
         if query >= 0 and rank > first_rank:
-            for decision in range(max(0, decisions.offsets[query]), decisions.offsets[query + 1]):
-                node: Any = np.uint32(decisions.nodes[decision])
+            for decision in range(max(0, tile.offsets[query]), tile.offsets[query + 1]):
+                node: Any = np.uint32(tile.nodes[decision])
                 has_left = last_ranks[node, 0] >= first_rank
                 has_right = last_ranks[node, 1] >= first_rank
                 if not (has_left or has_right):
@@ -156,7 +152,7 @@ def _replay_history(
                     column = AGE_WIDTH + DECAY_WIDTH * k
                     inputs[decision, column] = encode_count(SMALL_COUNT_FACTOR * left)
                     inputs[decision, column + 1] = encode_count(SMALL_COUNT_FACTOR * right)
-                    inputs[decision, column + 2] = quantize(ODDS_SCALE * log_odds)
+                    inputs[decision, column + 2] = quantize_input(ODDS_SCALE * log_odds)
 
         node = 0
         leaf_count = node_count + 1
@@ -172,26 +168,48 @@ def _replay_history(
             node = get_child(nodes, node, side == 1)
 
 
-def get_history_width(time_constants: Sequence[int]) -> int:
-    return AGE_WIDTH + DECAY_WIDTH * len(time_constants)
+@dataclass
+class AdaptiveSource(TreeSource):
+    """Decayed counts, by the context that `compute_keys` gives to each step of a history."""
+
+    name: str
+    context: SourceContext
+    compute_keys: Callable[[History], Array]
+    time_constants: Sequence[int]
+    is_sequential = True
+
+    def __post_init__(self) -> None:
+        self.width = AGE_WIDTH + DECAY_WIDTH * len(self.time_constants)
+
+    def encode(self, positions: slice, tile: DecisionTile, inputs: Array) -> None:
+        batch = self.context.batch
+        priors = self.context.priors
+        plan = partial(_plan_history, batch, batch.positions[positions])
+        history = batch.cache.get(_plan_history, plan, version=positions)
+        contexts = (history.runs << 32) | self.compute_keys(history).astype(np.uint32)
+        order = np.argsort(contexts, stable=True)
+        decay_factors = _tabulate_decay(self.time_constants)
+        shape = (len(priors.log_odds), 2)
+        scratch = _NodeCounts(
+            last_steps=np.zeros(shape, np.int32),
+            last_ranks=np.full(shape, -1, np.int32),
+            counts=np.zeros((*shape, len(self.time_constants)), np.float32),
+        )
+        _replay_history(history, order, contexts, decay_factors, scratch, priors, tile, inputs)
 
 
-def encode_history(
-    history: History,
-    keys: Array,
-    time_constants: Sequence[int],
-    priors: TreePriors,
-    decisions: Decisions,
-    inputs: Array,
-) -> None:
-    """Write the inputs for the context `keys` [step_count]."""
-    contexts = (history.runs << 32) | keys.astype(np.uint32)
-    order = np.argsort(contexts, stable=True)
-    decay_factors = _tabulate_decay(time_constants)
-    shape = (len(priors.log_odds), 2)
-    scratch = _NodeCounts(
-        last_steps=np.zeros(shape, np.int32),
-        last_ranks=np.full(shape, -1, np.int32),
-        counts=np.zeros((*shape, len(time_constants)), np.float32),
-    )
-    _replay_history(history, order, contexts, decay_factors, scratch, priors, decisions, inputs)
+def _take_view_keys(stream: Array, history: History) -> Array:
+    return stream[history.indices - 1]
+
+
+def list_adaptive_sources(context: SourceContext) -> Iterator[TreeSource]:
+    """Yield a source for each adaptive depth, and then for each adaptive view."""
+    options = context.config["tree"]
+    for depth in range(min(context.batch.depth, options["adaptive_depth"]) + 1):
+        compute_keys = partial(_compute_ngram_keys, context.batch.text.tokens, depth)
+        time_constants = CONTEXT_TIME_CONSTANTS if depth else UNIGRAM_TIME_CONSTANTS
+        yield AdaptiveSource(f"adaptive depth {depth}", context, compute_keys, time_constants)
+    for (view, name, pooling), stream in context.streams.items():
+        if not pooling and {name, view.loaded.name} & set(options.get("adaptive_views", [name])):
+            compute_keys = partial(_take_view_keys, stream)
+            yield AdaptiveSource(f"adaptive {name}", context, compute_keys, CONTEXT_TIME_CONSTANTS)

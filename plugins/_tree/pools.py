@@ -1,5 +1,6 @@
 """The tree gate's inputs from a `Pool`: the counts of several recent keys, combined."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,27 +9,28 @@ from harness import (
     BOUNDARY,
     Array,
     Fold,
+    OnceCache,
     Text,
     borrowing_kernel,
     inline_kernel,
     kernel,
+    once_property,
     prefetch,
     sort_distinct_tokens,
 )
 
-from .._inference.views import Pooling
-from ._tree_counts import (
+from .._network.views import Pooling, StreamId
+from .counts import (
     COUNT_SCALE,
-    FIRST_SPLIT_SLOT,
     ODDS_SCALE,
-    DecisionTile,
     LeafCounts,
     approximate_log,
     compute_odds,
     encode_count,
     find_split_entries,
-    quantize,
+    quantize_input,
 )
+from .source import FIRST_SPLIT_SLOT, DecisionTile, SourceContext, TreeSource
 
 # The inputs for each size of a pool.
 MEAN_LOG_ODDS = 0  # of the members' mean relative frequencies
@@ -100,9 +102,10 @@ def _count_windows(
 class PoolIndex:
     """Where each key of a pool occurs in the counted text."""
 
-    def __init__(self, text: Text, stream: Array, pooling: Pooling, leaves: Array) -> None:
+    def __init__(self, text: Text, stream: Array, pooling: Pooling) -> None:
+        self.cache = OnceCache()
         self._text = text
-        self._leaves = leaves
+        self._leaves = text.lexicon.leaves
         indices = np.flatnonzero(stream != BOUNDARY)
         self._keys, self._rows = np.unique_inverse(stream[indices])
         self._order = np.argsort(self._rows, stable=True)
@@ -120,6 +123,10 @@ class PoolIndex:
         return _count_windows(
             self._order, self._rows, self._windows, leaves, len(self._keys), len(self._leaves)
         )
+
+    @once_property
+    def all_counts(self) -> LeafCounts:
+        return self.count_tokens(None)
 
     def find_members(self, text: Text, stream: Array, positions: Array) -> Members:
         indices = np.flatnonzero(stream != BOUNDARY)
@@ -154,7 +161,7 @@ def _add_member(counts: LeafCounts, row: int, tile: DecisionTile, i: int, sums: 
 
 
 @borrowing_kernel
-def encode_pool(
+def _encode_pool(
     counts: LeafCounts,
     members: Members,
     sizes: Array,
@@ -190,7 +197,32 @@ def encode_pool(
                 )
                 log_frequency = approximate_log(1 + (left + right) / size)
                 summed_log_odds = approximate_log(sums[k, ODDS_PRODUCT]) / np.sqrt(size)
-                inputs[decision, column + MEAN_LOG_ODDS] = quantize(2 * ODDS_SCALE * mean_log_odds)
-                inputs[decision, column + MEAN_FREQUENCY] = quantize(COUNT_SCALE * log_frequency)
-                inputs[decision, column + SUMMED_LOG_ODDS] = quantize(ODDS_SCALE * summed_log_odds)
+                inputs[decision, column + MEAN_LOG_ODDS] = quantize_input(
+                    2 * ODDS_SCALE * mean_log_odds
+                )
+                inputs[decision, column + MEAN_FREQUENCY] = quantize_input(
+                    COUNT_SCALE * log_frequency
+                )
+                inputs[decision, column + SUMMED_LOG_ODDS] = quantize_input(
+                    ODDS_SCALE * summed_log_odds
+                )
                 inputs[decision, column + TOTAL_COUNT] = encode_count(sums[k, COUNT_SUM])
+
+
+class PoolSource(TreeSource):
+    def __init__(self, context: SourceContext, stream_id: StreamId, pooling: Pooling) -> None:
+        batch = context.batch
+        counted_stream = context.counted_streams[stream_id]
+        build_index = partial(PoolIndex, batch.counts.text, counted_stream, pooling)
+        index = batch.counts.cache.get((PoolSource, stream_id), build_index)
+        self.name = stream_id.name
+        self.width = POOL_WIDTH * len(pooling.sizes)
+        self._sizes = np.array(pooling.sizes)
+        self._counts = index.count_tokens(batch.fold) if batch.fold else index.all_counts
+        self._members = index.find_members(batch.text, context.streams[stream_id], batch.positions)
+
+    def encode(self, positions: slice, tile: DecisionTile, inputs: Array) -> None:
+        rows, starts, stops = self._members
+        members = Members(rows, starts[positions], stops[positions])
+        sums = np.empty((len(tile.entries), SUM_COUNT))
+        _encode_pool(self._counts, members, self._sizes, tile, sums, inputs)

@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Never
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from harness import (
     BoundPlugin,
     Config,
     HarnessError,
+    InvalidCombinationError,
     Pool,
     Registry,
     Setting,
@@ -24,7 +26,8 @@ from harness import (
     make_unknown_name_error,
 )
 
-HASH_MULTIPLIER = 0x9E3779B97F4A7C15  # 2**64 divided by the golden ratio
+from .._reading.words import HASH_MULTIPLIER
+
 SYMBOL_LIMIT = 2**31 - 2  # leaves room in an int32 for the trie's digit offset
 CAUSALITY_CHECK_LENGTH = 3_000
 CAUSALITY_CHECK_COUNT = 24
@@ -45,10 +48,20 @@ class StreamId(NamedTuple):
     pooling: Pooling | None = None
 
 
+class _MissingLexiconError(HarnessError):
+    """A view uses what only a gate with a lexicon provides."""
+
+
+class _MissingLexicon:
+    def __getattr__(self, name: str) -> Never:
+        raise _MissingLexiconError
+
+
 @cache_per_owner
-def _widen_text(text: Text) -> Text:
-    """Return a copy with int32 tokens, which is what views receive."""
-    return replace(text, tokens=text.tokens.astype(np.int32))
+def _prepare_text(text: Text) -> Text:
+    """Return what views receive, which has int32 tokens."""
+    lexicon = text.lexicon or _MissingLexicon()
+    return replace(text, tokens=text.tokens.astype(np.int32), lexicon=lexicon)
 
 
 def _is_real(stream: Array) -> bool:
@@ -98,15 +111,17 @@ def _get_pooling(name: str, key: ViewKey) -> Pooling | None:
 
 def _call_view_once(text: Text, view: BoundPlugin[View]) -> dict[StreamId, Array]:
     view_name = view.loaded.name
-    with view.loaded.supervise():
-        result = view.call(_widen_text(text))
+    with view.loaded.wrap_plugin_errors(), suppress(_MissingLexiconError):
+        result = view.call_plugin(_prepare_text(text))
         keys = {view_name: result}
         if isinstance(result, Mapping):
             keys = {f"{view_name}.{name}": key for name, key in result.items()}
-        return {
-            StreamId(view, name, _get_pooling(name, key)): _convert_to_stream(key, text.tokens)
-            for name, key in keys.items()
-        }
+        if text.lexicon or not any(isinstance(key, Pool) for key in keys.values()):
+            return {
+                StreamId(view, name, _get_pooling(name, key)): _convert_to_stream(key, text.tokens)
+                for name, key in keys.items()
+            }
+    raise InvalidCombinationError(f'the view {view_name} needs model.gate = "tree"')
 
 
 @cache_per_owner

@@ -1,24 +1,13 @@
 """What the tree gate learns about the vocabulary: frequencies, and a binary tree of classes."""
 
-from abc import abstractmethod
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from harness import (
-    Array,
-    Fold,
-    HarnessError,
-    InvalidCombinationError,
-    Model,
-    Text,
-    borrowing_kernel,
-    inline_kernel,
-    kernel,
-)
+from harness import Array, Fold, HarnessError, Text, borrowing_kernel, inline_kernel, kernel
 
 from .._inference.top_k import list_top_k
 from .clustering import build_clustered_tree, build_frequency_tree
@@ -136,7 +125,7 @@ class Lexicon:
         stops[:1] = len(self.leaf_tokens)
         nodes = TreeNodes(starts, self.splits.astype(np.int32), stops, levels, sides)
         if len(self.splits) != len(self.leaf_tokens) - 1 or not _link_nodes(nodes):
-            raise HarnessError("the saved tree is corrupt")
+            raise HarnessError("the tree gate's `splits` are corrupt: they do not form a tree")
         return nodes
 
     @cached_property
@@ -178,30 +167,3 @@ class Lexicon:
         """Return the `count` most frequent token ids among the leaves `start:stop`."""
         tokens = self.leaf_tokens[start:stop]
         return tokens[list_top_k(self.frequencies[tokens], count)].tolist()
-
-
-@dataclass(frozen=True, eq=False)
-class LexiconText(Text):
-    """What views receive from the tree gate."""
-
-    lexicon: Lexicon = field(kw_only=True)
-
-
-class LexiconUser(Model):
-    """A gate whose views receive a `LexiconText`, and can return a `Pool`."""
-
-    @abstractmethod
-    def get_lexicon(self) -> Lexicon: ...
-
-
-def attach_lexicon(text: Text, lexicon: Lexicon) -> LexiconText:
-    """The result has its own cache, so that nothing derived from `lexicon` outlives it."""
-    return LexiconText(
-        text.tokens, text.vocabulary, text.document_starts, text.segment_starts, lexicon=lexicon
-    )
-
-
-def get_lexicon(text: Text, view_name: str) -> Lexicon:
-    if not isinstance(text, LexiconText):
-        raise InvalidCombinationError(f'the view {view_name} needs model.gate = "tree"')
-    return text.lexicon

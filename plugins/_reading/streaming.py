@@ -1,4 +1,4 @@
-"""Reads files of any size in chunks, and scores the chunks as one text."""
+"""Reads files of any size in chunks."""
 
 import io
 import sys
@@ -10,18 +10,14 @@ import numpy as np
 
 from harness import (
     STANDARD_STREAM,
-    Array,
     ByteUnit,
     CharacterUnit,
     Document,
-    Unit,
     explain_decoding_errors,
     reject_nul_characters,
 )
 
 from .._reading.documents import TEXT_FORMAT, DocumentReader, RecordFile, detect_binary_file
-from .backends import Backend
-from .history import join_texts, trim_history
 
 CHUNK_LENGTH = 1_000_000  # in characters, bytes or ids
 RECORD_OVERHEAD = 100  # so that a chunk of short records is bounded too
@@ -115,37 +111,3 @@ class StreamingReader(DocumentReader):
                 records = enumerate(documents, 1)
             for numbers, documents in batch_records(records):
                 yield Chunk(documents, numbers)
-
-
-def _move_cuts(chunks: Iterable[Chunk], unit: Unit) -> Iterator[Chunk]:
-    """Move the cuts inside a document to where the unit's tokens do not change."""
-    pending: Chunk | None = None
-    for chunk in chunks:
-        if pending and chunk.continues_document and isinstance(chunk.documents[0], str):
-            [lines] = pending.documents
-            cut = unit.find_last_cut(lines)
-            if cut:
-                yield pending._replace(documents=[lines[:cut]])
-            chunk = Chunk(
-                documents=[str(lines[cut:]) + chunk.documents[0]],
-                numbers=chunk.numbers,
-                continues_document=bool(cut) or pending.continues_document,
-            )
-        elif pending:
-            yield pending
-        pending = chunk
-    if pending:
-        yield pending
-
-
-def score_chunks(backend: Backend, chunks: Iterable[Chunk]) -> Iterator[tuple[Array, Array]]:
-    """Yield each chunk's target ids and their log-probabilities, given the chunks before it."""
-    vocabulary = backend.vocabulary
-    history = backend.counts.text.take_prefix(0)
-    for chunk in _move_cuts(chunks, vocabulary.get_unit()):
-        new_text = vocabulary.encode(chunk.documents)
-        text = join_texts(history, new_text, chunk.continues_document)
-        first_index = len(text.tokens) - len(new_text.tokens) + 1
-        targets = new_text.tokens[new_text.is_target(new_text.tokens)]
-        yield targets, backend.compute_log_probs(text, first_index)
-        history = trim_history(backend.model, text)

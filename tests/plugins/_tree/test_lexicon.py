@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from harness import Fold, HarnessError, Vocabulary
-from harness.plugins._lexicon.lexicon import Lexicon
+from harness.plugins._tree.lexicon import Lexicon
 
 
 def make_text(tokens, symbol_count):

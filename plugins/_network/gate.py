@@ -1,0 +1,71 @@
+"""What the gates that are networks have in common."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from harness import Array, Batch, Model, RunComponents, Text, require_memory
+
+from .layers import Network, estimate_scales
+from .views import ViewSet
+
+POOL_BYTES_PER_PAIR = 12  # if every pair of a member and a token is distinct
+SAMPLE_LENGTH = 20_000
+
+
+class NetworkGate(Model):
+    """A gate that reads views, and can count the scored text.
+
+    State:
+        scales: [column_count, 2] the mean and the inverse deviation of each feature column.
+        value_scales: the same for each real-valued view.
+
+    Attributes:
+        adaptive_length: its `history_length` with `model.adaptive`.
+    """
+
+    optional_keys = frozenset({"views", "adaptive"})
+    is_stochastic = True
+    adaptive_length: ClassVar[int]
+
+    def __init__(self, components: RunComponents) -> None:
+        super().__init__(components)
+        config = components.config
+        self.seed: int = config["fit"]["seed"]
+        self.views = ViewSet(config["model"]["views"], components.registry, config)
+        if config["model"]["adaptive"]:
+            self.history_length = self.adaptive_length
+            self.label = "adaptive"
+
+    def estimate_input_scales(self, batch: Batch, text: Text, positions: Array) -> dict[str, Array]:
+        """Sample the features in `batch`, and the views at `positions` in `text`."""
+        rows = batch.table.rows[batch.table.rows > 0]
+        columns = self.components.features.compute_columns(batch).values()
+        return {
+            "scales": estimate_scales([column[rows - 1] for column in columns]),
+            "value_scales": estimate_scales(self.views.compute_values(text, positions)),
+        }
+
+    def validate_views(
+        self, sample: Text, text: Text, stream_bytes: int, base_bytes: int = 0
+    ) -> None:
+        """Check that the views are causal, and that their counts over `text` fit in memory.
+
+        stream_bytes, base_bytes: the memory for each token and stream, and for each token.
+        """
+        self.views.require_causality(sample)
+        if stream_ids := self.views.compute_streams(sample):
+            total_span = sum(item.pooling.span for item in stream_ids if item.pooling)
+            bytes_per_token = base_bytes + stream_bytes * len(stream_ids)
+            bytes_per_token += POOL_BYTES_PER_PAIR * total_span
+            task = f"counting {len(stream_ids)} views of {text.target_count:,} tokens"
+            require_memory(
+                bytes_per_token * len(text.tokens), task, "use fewer views, or less text"
+            )
+
+    def initialize_parameters(self, *networks: Network) -> Array:
+        parameters = np.zeros(max(network.parameter_stop for network in networks), np.float32)
+        generator = np.random.default_rng(self.seed)
+        for network in networks:
+            network.initialize_weights(parameters, generator)
+        return parameters
