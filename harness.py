@@ -112,6 +112,7 @@ __all__ = [
     "SparseCounts",
     "Text",
     "TrainingData",
+    "Unit",
     "Vocabulary",
     "choose_fire_set",
     "feature",
@@ -373,6 +374,7 @@ SENTENCE_START_CODE = -2  # in `CodedDocuments`; the vocabulary replaces it with
 MAX_TOKEN_ID = 2**24 - 1
 MAX_TOKENS = 2_000_000_000  # positions are int32
 MAX_DEPTH = 64
+_CASELESS_LETTERS_START = 0xAC00  # Hangul syllables, which stand in for non-ASCII bytes
 
 type Document = str | Array  # text, or an array of bytes or ids
 
@@ -416,10 +418,20 @@ class Unit:
             model stores it.
         optional_keys: which of _UNIT_SPECIFIC_KEYS the unit supports.
         reads_text_files: whether to refuse archives and similar files.
+        line_type: `str` or `bytes` if a file can be read as that, some lines at a time.
+        newline_symbol: the symbol that ends a line, if there is one.
+        has_sentences: whether each line is a sentence, between a start and `newline_symbol`.
+        is_character_level: whether a word consists of several tokens, each at most a character.
+        separator: what stands between the tokens of a text.
     """
 
     optional_keys: ClassVar[frozenset[str]] = frozenset({"min_count"})
     reads_text_files: ClassVar[bool] = True
+    line_type: ClassVar[type | None] = None
+    newline_symbol: ClassVar[Any] = None
+    has_sentences: ClassVar[bool] = False
+    is_character_level: ClassVar[bool] = False
+    separator: ClassVar[str] = ""
 
     def __init__(self, options: Config | None = None) -> None:
         self.options = options or {}
@@ -433,8 +445,20 @@ class Unit:
         return [np.frombuffer(data, np.uint8)]
 
     def convert_record(self, text: str) -> Document:
-        """Convert the text of one record, or a string from the Python API, to a document."""
+        """Convert the text of one record to a document."""
         return np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
+
+    def convert_string(self, text: str) -> Document:
+        """Convert a string from the Python API or the command line to a document."""
+        return self.convert_record(text)
+
+    def convert_ids(self, ids: Array) -> Document:
+        """Convert 1-D integers, from 0 to MAX_TOKEN_ID, to a document."""
+        return ids.astype(np.int32)
+
+    def is_one_token(self, text: str) -> bool:
+        """Return whether `text` can stand for one token in a list of tokens."""
+        return len(self.convert_string(text)) == 1
 
     def select_symbols(
         self, coded_parts: Sequence[CodedDocuments], corpus_config: Config
@@ -476,23 +500,63 @@ class Unit:
         """Return the display text of `symbol`."""
         return str(symbol)
 
+    def describe_symbol(self, symbol: Any) -> str:
+        """Return the non-empty text from which views tell the character classes of `symbol`."""
+        return self.spell_symbol(symbol) or " "
+
     def name_symbol(self, symbol: Any) -> str:
-        """Return a name that no other symbol has."""
-        return str(symbol)
+        """Return a name without whitespace that no other symbol has, as ARPA files need."""
+        return "".join(
+            char if char.isprintable() and not char.isspace() else f"<U+{ord(char):04X}>"
+            for char in str(symbol)
+        )
 
     def decode_symbols(self, symbols: list[Any]) -> str:
-        return "".join(map(self.spell_symbol, symbols))
+        """Return the text of `symbols`, in which None is the unknown token."""
+        spellings = ("<unk>" if item is None else self.spell_symbol(item) for item in symbols)
+        return self.separator.join(spellings)
+
+    def extend_text(self, text: str, symbols: list[Any]) -> str:
+        """Return `text`, continued by `symbols`."""
+        separator = self.separator if text[-1:].strip() else ""
+        return text + separator + self.decode_symbols(symbols)
 
 
 class ByteUnit(Unit):
-    """Each byte of a file is a token."""
+    """Each byte of a file is a token. In a string, a surrogate escape is a byte."""
+
+    line_type = bytes
+    newline_symbol = ord("\n")
+    is_character_level = True
+
+    def convert_string(self, text: str) -> Document:
+        return np.frombuffer(text.encode(errors="surrogateescape"), np.uint8)
+
+    def convert_ids(self, ids: Array) -> Document:
+        if ids.max(initial=0) > np.iinfo(np.uint8).max:
+            raise HarnessError(f"a byte must be from 0 to 255, not {ids.max():,}")
+        return ids.astype(np.uint8)
 
     def spell_symbol(self, symbol: Any) -> str:
         return bytes([symbol]).decode("ascii", "backslashreplace")
 
+    def describe_symbol(self, symbol: Any) -> str:
+        return chr(symbol if chr(symbol).isascii() else _CASELESS_LETTERS_START + symbol)
+
+    def name_symbol(self, symbol: Any) -> str:
+        return chr(symbol) if ord("!") <= symbol <= ord("~") else f"<0x{symbol:02X}>"
+
+    def decode_symbols(self, symbols: list[Any]) -> str:
+        data = bytes(ord("?") if symbol is None else symbol for symbol in symbols)
+        return data.decode(errors="surrogateescape")
+
 
 class CharacterUnit(Unit):
     """Each code point is a token, after newline translation and NFC normalisation."""
+
+    line_type = str
+    newline_symbol: ClassVar[Any] = "\n"
+    is_character_level = True
 
     def parse_file(self, data: bytes, name: str, encoding: str) -> list[Document]:
         return [self.convert_record(decode_text(data, name, encoding))]
@@ -501,6 +565,9 @@ class CharacterUnit(Unit):
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n")
         return unicodedata.normalize("NFC", text)
+
+    def convert_ids(self, ids: Array) -> Document:
+        raise HarnessError("this model reads strings, not token ids: `decode` converts its own ids")
 
     def hash_document(self, document: Any) -> str:
         return compute_sha256(document.strip().encode(errors="surrogatepass"))
@@ -601,6 +668,11 @@ class Vocabulary:
         if token < len(self.symbols):
             return self.get_unit().spell_symbol(self.symbols[token])
         return "<s>" if token == self.sentence_start_id else "<unk>"
+
+    def list_symbols(self, tokens: Any) -> list[Any]:
+        """Return the symbol of each of the ids `tokens`, or None for the unknown token."""
+        symbols = self.symbols
+        return [symbols[i] if i < len(symbols) else None for i in np.asarray(tokens).tolist()]
 
     def list_spellings(self) -> list[str]:
         """Return the display text of every token that can be predicted, by id."""

@@ -35,39 +35,15 @@ REQUIRED_WORDS = ("</s>", "<unk>")  # readers reject a file without them
 RESERVED_WORD = re.compile(r"\\*<(unk|UNK|/?s)>")
 
 
-def _escape_character(char: str) -> str:
-    return char if char.isprintable() and not char.isspace() else f"<U+{ord(char):04X}>"
-
-
-def spell_arpa_word(vocabulary: Vocabulary, token: int) -> str:
-    """Return the ARPA spelling of the id `token`. docs/formats.md has the rules."""
-    if token >= len(vocabulary.symbols):
-        return vocabulary.spell(token)
-    symbol = vocabulary.symbols[token]
-    match vocabulary.unit:
-        case "char":
-            return _escape_character(symbol)
-        case "byte":
-            return chr(symbol) if ord("!") <= symbol <= ord("~") else f"<0x{symbol:02X}>"
-        case "word" if symbol == "\n":
-            return "</s>"
-        case "word" if symbol[-1] == ">" and RESERVED_WORD.fullmatch(symbol):
-            return "\\" + symbol
-        case "subword":
-            name = vocabulary.get_unit().name_symbol(symbol)
-            escaped_name = "".join(map(_escape_character, name))
-            return "\\" + escaped_name if RESERVED_WORD.fullmatch(name) else escaped_name
-    return str(symbol)
-
-
 def list_arpa_words(vocabulary: Vocabulary) -> list[str]:
-    """Return `spell_arpa_word` for every id, up to the sentence start."""
-    if vocabulary.unit != "word":
-        return [spell_arpa_word(vocabulary, token) for token in range(vocabulary.size + 1)]
-    words = vocabulary.symbols.copy()
-    special_tokens = [token for token, word in enumerate(words) if word[-1] in ">\n"]
-    for token in special_tokens:  # `spell_arpa_word` leaves every other word unchanged
-        words[token] = spell_arpa_word(vocabulary, token)
+    """Return the spelling of every id, up to the sentence start. docs/formats.md has the rules."""
+    unit = vocabulary.get_unit()
+    words = [
+        "\\" + name if name[-1] == ">" and RESERVED_WORD.fullmatch(name) else name
+        for name in map(unit.name_symbol, vocabulary.symbols)
+    ]
+    if unit.has_sentences:
+        words[vocabulary.symbols.index(unit.newline_symbol)] = "</s>"
     return words + [vocabulary.spell(token) for token in range(len(words), vocabulary.size + 1)]
 
 

@@ -16,7 +16,6 @@ HASH_MULTIPLIER = 0x2545F4914F6CDD1D  # from xorshift64*
 HASH_SHIFT = 29
 HASH_SHIFT_MASK = (1 << (64 - HASH_SHIFT)) - 1  # makes the signed shift a logical one
 ENDING_RADIX = 31
-CASELESS_LETTERS_START = 0xAC00  # Hangul syllables, which stand in for non-ASCII bytes
 SPECIAL_ID_COUNT = 3  # unknown, sentence start, and BOUNDARY, which indexes from the end
 SHAPE_BY_CATEGORY = {"Lu": "A", "Ll": "a", "Lo": "a", "Mn": "a", "Mc": "a", "Nd": "0"}
 
@@ -65,12 +64,7 @@ def _get_ending(word: str) -> str:
 
 @cache_per_owner
 def _tabulate_property(vocabulary: Vocabulary, get_property: SymbolProperty) -> Array:
-    symbols = vocabulary.symbols
-    if vocabulary.unit == "byte":
-        symbols = [chr(byte if byte < 128 else CASELESS_LETTERS_START + byte) for byte in symbols]
-    elif vocabulary.unit == "subword":
-        symbols = [spelling or " " for spelling in vocabulary.list_spellings()]
-    values = (get_property(str(symbol)) for symbol in symbols)
+    values = map(get_property, map(vocabulary.get_unit().describe_symbol, vocabulary.symbols))
     hashes = [zlib.crc32(ascii(value).encode()) if value else 0 for value in values]
     return np.array(hashes + [0] * SPECIAL_ID_COUNT)
 
@@ -87,7 +81,7 @@ class Layout:
         self._vocabulary = text.vocabulary
         self._document_starts = text.document_starts
         self._indices = np.arange(len(text.tokens), dtype=np.int32)
-        self.is_character_level = text.vocabulary.unit in ("char", "byte")
+        self.is_character_level = text.vocabulary.get_unit().is_character_level
 
     def hash_property(self, get_property: SymbolProperty) -> Array:
         """Return a hash of `get_property(symbol)` for each token; 0 if it is false or special."""

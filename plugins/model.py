@@ -1,7 +1,6 @@
 """A fitted model outside the run that produced it: loading, saving and prediction."""
 
 import math
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -228,7 +227,7 @@ class LanguageModel:
         """Return the ids of an unfinished text: no sentence end or BOUNDARY follows them."""
         document = convert_document(prompt, self.vocabulary)
         tokens = self.vocabulary.encode([document]).tokens
-        if self.vocabulary.unit != "word":
+        if not self.vocabulary.get_unit().has_sentences:
             return tokens[:-1]
         _, _, last_line = str(document).rpartition("\n")
         if last_line.split():
@@ -237,18 +236,7 @@ class LanguageModel:
 
     def decode(self, tokens: Any) -> str:
         """Return the text of vocabulary ids. Bytes that are not UTF-8 become surrogate escapes."""
-        vocabulary = self.vocabulary
-        ids = np.asarray(tokens).tolist()
-        if vocabulary.unit == "subword":
-            return vocabulary.get_unit().decode_symbols(ids)
-        if vocabulary.unit == "byte":
-            byte_values = [*vocabulary.symbols, ord("?")]
-            return bytes(byte_values[token] for token in ids).decode(errors="surrogateescape")
-        spelling_by_id = {token: vocabulary.spell(token) for token in set(ids)}
-        spellings = [spelling_by_id[token] for token in ids]
-        if vocabulary.unit == "char":
-            return "".join(spellings)
-        return re.sub(" ?\n ?", "\n", " ".join(spellings))
+        return self.vocabulary.get_unit().decode_symbols(self.vocabulary.list_symbols(tokens))
 
     def log_probs(self, text: Any, model: str | None = None) -> Array:
         """Return [token_count]: the natural logarithm of each token's probability."""

@@ -92,13 +92,14 @@ def _split_lines(document: Document, vocabulary: Vocabulary) -> list[Document]:
     content: Any = document if isinstance(document, str) else document.tobytes()
     newline: Any = "\n" if isinstance(document, str) else b"\n"
     lines = content.removesuffix(newline).split(newline) if content else []
-    if vocabulary.unit == "subword" or newline[0] in vocabulary.ids:
+    newline_symbol = vocabulary.get_unit().newline_symbol
+    if newline_symbol is None or newline_symbol in vocabulary.ids:
         lines = [line + newline for line in lines]
     return lines if isinstance(document, str) else [np.frombuffer(line, np.uint8) for line in lines]
 
 
 def _encode_lines(documents: list[Any], vocabulary: Vocabulary) -> Text:
-    if vocabulary.unit == "word":
+    if vocabulary.get_unit().has_sentences:
         terminated = (text.removesuffix("\n") + "\n" for text in documents if text)
         return encode_word_lines("".join(terminated), vocabulary)
     lines = [line for document in documents for line in _split_lines(document, vocabulary)]
@@ -301,7 +302,7 @@ def stream_score_blocks(
     """Yield the rows of `score_files` in blocks of bounded size."""
     options = ScoringOptions(**keywords)
     Setting(str, choices=GROUPINGS).check("by", options.by)
-    if options.by == "line" and language_model.vocabulary.unit == "ids":
+    if options.by == "line" and not language_model.vocabulary.get_unit().reads_text_files:
         raise HarnessError("token ids have no lines: use --by file, record or token")
     if out and options.by not in ("file", "record"):
         raise HarnessError(f"--out scores each record, so --by {options.by} does not apply")

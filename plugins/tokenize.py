@@ -27,7 +27,7 @@ def tokenize_files(
         DocumentReader, encoding=encoding, format=format, field=field
     )
     spellings = np.array(list_arpa_words(vocabulary), object)
-    marker_count = 1 if vocabulary.unit == "word" else 0  # at each end of a sequence
+    marker_count = int(vocabulary.get_unit().has_sentences)  # at each end of a sequence
     for path in find_files(files, "FILES"):
         documents = reader.read_documents(path, is_retained=False)
         try:

@@ -52,7 +52,7 @@ def add_passage(page: Page, model: Model, batch: Batch, caption: str) -> None:
     for token, token_bits, depth in rows:
         surprise_opacity = min(1, token_bits / opaque_bits)
         depth_opacity = MAX_DEPTH_OPACITY * depth / max(1, batch.depth)
-        separator = " " if vocabulary.unit in ("word", "ids") and token != "\n" else ""
+        separator = "" if token == "\n" else vocabulary.get_unit().separator
         span = render_html(
             t'<span style="--surprise:{surprise_opacity:.2f};--depth:{depth_opacity:.2f}" '
             t'title="{token_bits:.1f} bits, depth {depth}">{token}</span>{separator}'

@@ -330,7 +330,7 @@ def make_backend(
     counts: IndexedCorpus, model: Model, automaton: BackoffAutomaton | None
 ) -> Backend:
     vocabulary = counts.text.vocabulary
-    if automaton and vocabulary.unit == "word" and vocabulary.is_open:
+    if automaton and vocabulary.get_unit().has_sentences and vocabulary.is_open:
         return WordAutomatonBackend(counts, model, automaton)
     if automaton:
         return AutomatonBackend(counts, model, automaton)

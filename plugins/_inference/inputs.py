@@ -1,6 +1,5 @@
 """Converts what callers pass to a model, such as strings, lists or tensors, into documents."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Number
@@ -22,9 +21,6 @@ from harness import (
 
 from .._reading.words import encode_lines, get_word_table
 
-TEXT_UNITS = ("char", "word")
-MAX_BYTE = 255
-SENTENCE_END = "\n"
 UNKNOWN_TOKEN = "<unk>"
 
 
@@ -44,65 +40,40 @@ def _is_sequence(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
 
 
-def _convert_string(text: str, vocabulary: Vocabulary) -> Document:
-    unit = vocabulary.unit
-    if unit == "byte":
-        return np.frombuffer(text.encode(errors="surrogateescape"), np.uint8)
-    if unit != "ids":
-        return vocabulary.get_unit().convert_record(text)
-    if not re.fullmatch(r"\s*([0-9]{1,18}(\s+|$))*", text):
-        raise HarnessError(f"this model reads token ids, and {text[:40]!r} is not a list of them")
-    return _convert_integers([int(number) for number in text.split()], unit)
-
-
-def _convert_integers(values: Any, unit: str) -> Array:
-    if unit in TEXT_UNITS:
-        raise HarnessError(
-            f"this model's unit is '{unit}', so it reads strings and not token ids: "
-            "`decode` converts its own ids to a string"
-        )
+def _validate_ids(values: Any) -> Array:
     try:
         ids = np.asarray(values)
     except ValueError as error:
         raise HarnessError(f"token ids must be a flat sequence of integers: {error}") from error
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise HarnessError(f"token ids must be 1-D integers, not {ids.dtype} of shape {ids.shape}")
-    limit = MAX_BYTE if unit == "byte" else MAX_TOKEN_ID
-    if ids.size and not 0 <= int(ids.min()) <= int(ids.max()) <= limit:
-        raise HarnessError(f"token ids must be from 0 to {limit:,}")
-    return ids.astype(np.int32)
-
-
-def _join_tokens(tokens: Sequence[str], vocabulary: Vocabulary) -> str:
-    unit = vocabulary.unit
-    for token in tokens:
-        if unit in ("word", "ids"):
-            is_one_token = token == "\n" or token.split() == [token]
-        else:
-            is_one_token = unit != "subword" and len(_convert_string(token, vocabulary)) == 1
-        if not is_one_token:
-            raise HarnessError(
-                f"a list of strings is read as the tokens of one text, and {token[:40]!r} is not "
-                f"one {unit} token: pass a string or ids, or use `encode` for several texts"
-            )
-    return (" " if unit in ("word", "ids") else "").join(tokens)
+    if ids.size and not 0 <= int(ids.min()) <= int(ids.max()) <= MAX_TOKEN_ID:
+        raise HarnessError(f"token ids must be from 0 to {MAX_TOKEN_ID:,}")
+    return ids
 
 
 def convert_document(value: Any, vocabulary: Vocabulary) -> Document:
     """Convert one text: a string, bytes, a sequence of tokens or ids, or a batch of one."""
-    unit = vocabulary.unit
+    unit = vocabulary.get_unit()
     value = _unwrap(value)
     if isinstance(value, str):
-        return _convert_string(value, vocabulary)
-    if isinstance(value, bytes | bytearray) and unit == "byte":
+        return unit.convert_string(value)
+    if isinstance(value, bytes | bytearray) and unit.line_type is bytes:
         return np.frombuffer(value, np.uint8)
     if not _is_sequence(value):
-        raise HarnessError(f"a {unit} model cannot read a value of type {type(value).__name__}")
+        type_name = type(value).__name__
+        raise HarnessError(f"a {vocabulary.unit} model cannot read a value of type {type_name}")
     if len(value) == 1 and _is_sequence(_unwrap(value[0])):
         return convert_document(value[0], vocabulary)
-    if all(isinstance(item, str) for item in value):
-        return _convert_string(_join_tokens(value, vocabulary), vocabulary)
-    return _convert_integers(value, unit)
+    if not all(isinstance(item, str) for item in value):
+        return unit.convert_ids(_validate_ids(value))
+    for token in value:
+        if not unit.is_one_token(token):
+            raise HarnessError(
+                f"a list of strings is read as the tokens of one text, and {token[:40]!r} is not "
+                f"one {vocabulary.unit} token: pass a string or ids, or `encode` several texts"
+            )
+    return unit.convert_string(unit.separator.join(value))
 
 
 def convert_documents(value: Any, vocabulary: Vocabulary) -> list[Document]:
@@ -178,7 +149,7 @@ def encode_complete_texts(
         raise HarnessError("texts must be a list of texts: for one text, call score_text")
     if isinstance(texts, Iterator):
         texts = list(texts)
-    if vocabulary.unit != "word":
+    if not vocabulary.get_unit().has_sentences:
         documents = convert_documents(texts, vocabulary)
         text = encode_independent_texts(documents, vocabulary)
         return replace(text, segment_starts=text.segment_starts[: len(documents)])
@@ -199,8 +170,11 @@ class TokenConverter:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._unknown_id = vocabulary.unknown_id
-        self._is_word_unit = vocabulary.unit == "word"
-        self.sentence_end_id = vocabulary.symbols.index(SENTENCE_END) if self._is_word_unit else -1
+        unit = vocabulary.get_unit()
+        self._has_sentences = unit.has_sentences
+        self.sentence_end_id = -1
+        if unit.has_sentences:
+            self.sentence_end_id = vocabulary.symbols.index(unit.newline_symbol)
 
     def get_token(self, token_id: int) -> Any:
         symbols = self._vocabulary.symbols
@@ -211,10 +185,10 @@ class TokenConverter:
         if type(token) in (str, int) and token in vocabulary.ids:
             return vocabulary.ids[token]
         if type(token) is str:
-            if self._is_word_unit and token == "</s>":
+            if self._has_sentences and token == "</s>":
                 return self.sentence_end_id
             is_plain_word = (
-                self._is_word_unit and token.split() == [token] and is_normalized("NFC", token)
+                self._has_sentences and token.split() == [token] and is_normalized("NFC", token)
             )
             if vocabulary.is_open and (is_plain_word or token == UNKNOWN_TOKEN):
                 return self._unknown_id
@@ -223,6 +197,6 @@ class TokenConverter:
         document = convert_document([int(token)] if is_integer else token, vocabulary)
         text = vocabulary.encode([document])
         token_ids = text.tokens[text.is_target(text.tokens)].tolist()
-        if len(token_ids) != 1 + self._is_word_unit:  # a word is followed by a sentence end
+        if len(token_ids) != 1 + self._has_sentences:  # a word is followed by a sentence end
             raise HarnessError(f"token={token!r:.40} is not one {vocabulary.unit} token")
         return token_ids[0]

@@ -13,7 +13,7 @@ from .backends import Backend
 def _join_texts(history: Text, text: Text, continues_document: bool) -> Text:
     """Return `history` and then `text`, as one segment. By words, both have whole sentences."""
     prefix = history.tokens
-    if continues_document and history.vocabulary.unit != "word":
+    if continues_document and not history.vocabulary.get_unit().has_sentences:
         prefix = prefix[:-1]
     tokens = np.concatenate([prefix, text.tokens[1:]])
     new_starts = text.document_starts[int(continues_document) :] + len(prefix) - 1

@@ -8,14 +8,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from harness import (
-    STANDARD_STREAM,
-    ByteUnit,
-    CharacterUnit,
-    Document,
-    explain_decoding_errors,
-    reject_nul_characters,
-)
+from harness import STANDARD_STREAM, Document, explain_decoding_errors, reject_nul_characters
 
 from .._reading.documents import TEXT_FORMAT, DocumentReader, RecordFile, detect_binary_file
 
@@ -37,9 +30,11 @@ class Chunk(NamedTuple):
 
 
 def batch_records[T](
-    records: Iterable[tuple[T, Any]], key_length: Callable[[T], int] = lambda _: 0
+    records: Iterable[tuple[T, Any]],
+    key_length: Callable[[T], int] = lambda _: 0,
+    max_length: int | None = None,
 ) -> Iterator[tuple[list[T], list[Any]]]:
-    """Group (key, text) pairs into (keys, texts), whose lengths add up to about CHUNK_LENGTH."""
+    """Group (key, text) pairs into (keys, texts) of about `max_length`, or CHUNK_LENGTH."""
     keys: list[T] = []
     texts = []
     total_length = 0
@@ -47,7 +42,7 @@ def batch_records[T](
         keys.append(key)
         texts.append(text)
         total_length += key_length(key) + len(text) + RECORD_OVERHEAD
-        if total_length >= CHUNK_LENGTH:
+        if total_length >= (max_length or CHUNK_LENGTH):
             yield keys, texts
             keys = []
             texts = []
@@ -83,7 +78,7 @@ class StreamingReader(DocumentReader):
         stream: Any = self.bound_stream(file.stream, path)
         first_bytes = stream.peek()
         self.require_plain_file(path, first_bytes)
-        if isinstance(self.unit, ByteUnit):
+        if self.unit.line_type is bytes:
             while data := self._read_lines(stream, path):
                 yield np.frombuffer(data, np.uint8)
             return
@@ -102,7 +97,7 @@ class StreamingReader(DocumentReader):
             records: Iterable[tuple[int, Document]]
             if self.select_format(path) != TEXT_FORMAT:
                 records = self.read_records(file, path)
-            elif isinstance(self.unit, ByteUnit | CharacterUnit):
+            elif self.unit.line_type:
                 for index, part in enumerate(self._read_document_parts(file, path)):
                     yield Chunk([part], [1], continues_document=index > 0)
                 return

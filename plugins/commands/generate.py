@@ -23,11 +23,6 @@ from ._options import add_model_options, backend_option
 def print_sample(language_model: LanguageModel, prompt: str, **options: Any) -> None:
     """Sample text from a saved model."""
     tokens = generate(language_model, prompt, **options)
-    if language_model.vocabulary.unit == "subword":  # a decoder's spacing depends on the context
-        prompt_tokens = language_model.encode_prompt(prompt)[1:]
-        print_result(language_model.decode([*prompt_tokens, *tokens]))
-        return
-    continuation = language_model.decode(tokens)
-    needs_space = language_model.vocabulary.unit in ("word", "ids") and prompt[-1:].strip()
-    separator = " " if needs_space else ""
-    print_result((prompt + separator + continuation).encode(errors="surrogateescape"))
+    vocabulary = language_model.vocabulary
+    text = vocabulary.get_unit().extend_text(prompt, vocabulary.list_symbols(tokens))
+    print_result(text.encode(errors="surrogateescape"))

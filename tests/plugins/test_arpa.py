@@ -10,7 +10,7 @@ from helpers import MLP, fit_model, make_prose, write_file
 from reference import ArpaModel
 
 from harness import HarnessError
-from harness.plugins.arpa import export_arpa, spell_arpa_word
+from harness.plugins.arpa import export_arpa, list_arpa_words
 
 TEXT = "Zebra " + make_prose(500, 1) + "\n"
 
@@ -28,7 +28,7 @@ def export_and_tokenize(gate, unit):
     if unit == "word":
         sentences = [[*line.split(), "</s>"] for line in TEXT.split("\n") if line.strip()]
     else:
-        sentences = [[spell_arpa_word(text.vocabulary, token) for token in text.tokens[1:-1]]]
+        sentences = [[list_arpa_words(text.vocabulary)[token] for token in text.tokens[1:-1]]]
     return sentences, language_model.log_probs(text) / math.log(10)
 
 
@@ -133,7 +133,7 @@ def test_pruning_costs_less_as_the_limit_rises(run_cli):
     language_model = fit_model("model.gate=discount")
     language_model.save("model.bin")
     words = " ".join(
-        spell_arpa_word(language_model.vocabulary, token)
+        list_arpa_words(language_model.vocabulary)[token]
         for token in language_model.encode(make_prose(2_000, 1)).tokens[1:-1]
     )
     scores = []

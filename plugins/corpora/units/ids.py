@@ -1,6 +1,7 @@
 """Token ids from another tokenizer: a `.npy` array, or raw little-endian integers."""
 
 import io
+import re
 from typing import Self
 
 import numpy as np
@@ -18,6 +19,7 @@ class TokenIdUnit(Unit):
 
     optional_keys = frozenset({"dtype", "min_count"})
     reads_text_files = False
+    separator = " "
 
     @classmethod
     def from_config(cls, corpus_config: Config) -> Self:
@@ -51,3 +53,14 @@ class TokenIdUnit(Unit):
 
     def convert_record(self, text: str) -> Document:
         raise HarnessError('corpus.unit = "ids" cannot read text: set corpus.tokenizer instead')
+
+    def convert_string(self, text: str) -> Document:
+        numbers = text.split()
+        if not all(
+            re.fullmatch("[0-9]{1,8}", item) and int(item) <= MAX_TOKEN_ID for item in numbers
+        ):
+            raise HarnessError(
+                f"this model reads token ids from 0 to {MAX_TOKEN_ID:,}, and {text[:40]!r} is not "
+                "a list of them"
+            )
+        return np.array(numbers, np.int32)

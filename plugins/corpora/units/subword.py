@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from harness import Array, CharacterUnit, CodedDocuments, Config, HarnessError, plugin
+from harness import Array, CharacterUnit, CodedDocuments, Config, Document, HarnessError, plugin
 
+from ..._reading.streaming import batch_records
 from ..._tokenizer_file import build_tokenizer, load_tokenizer
 
 # A long document is tokenised in chunks, which bounds the memory and uses all threads.
@@ -27,6 +28,8 @@ class SubwordUnit(CharacterUnit):
     """
 
     optional_keys = frozenset({"tokenizer"})
+    newline_symbol = None
+    is_character_level = False
 
     @classmethod
     def from_config(cls, corpus_config: Config) -> Self:
@@ -45,13 +48,10 @@ class SubwordUnit(CharacterUnit):
     def _symbols(self) -> list[int]:
         return list(range(max(self._tokenizer.get_vocab().values()) + 1))
 
-    def list_symbols(self) -> list[int]:
-        return self._symbols
-
     def select_symbols(
         self, coded_parts: Sequence[CodedDocuments], corpus_config: Config
     ) -> tuple[list[Any], bool]:
-        return self.list_symbols(), False
+        return self._symbols, False
 
     def _encode_texts(self, texts: list[str]) -> list[Array]:
         encode_batch = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
@@ -85,22 +85,11 @@ class SubwordUnit(CharacterUnit):
 
     def _encode_chunks(self, chunks: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Array]]:
         """Tokenise (document index, text) pairs, about BATCH_LENGTH characters at a time."""
-        while True:
-            indices = []
-            texts = []
-            batch_length = 0
-            for index, text in chunks:
-                indices.append(index)
-                texts.append(text)
-                batch_length += len(text)
-                if batch_length >= BATCH_LENGTH:
-                    break
-            if not texts:
-                return
+        for indices, texts in batch_records(chunks, max_length=BATCH_LENGTH):
             yield from zip(indices, self._encode_texts(texts), strict=True)
 
     def encode_documents(self, documents: Sequence[Any]) -> CodedDocuments:
-        symbols = self.list_symbols()
+        symbols = self._symbols
         id_chunks: list[list[Array]] = [[] for _ in documents]
         for index, document in enumerate(documents):
             if not isinstance(document, str):
@@ -126,7 +115,18 @@ class SubwordUnit(CharacterUnit):
         return self.decode_symbols([symbol])
 
     def name_symbol(self, symbol: Any) -> str:
-        return self._tokenizer.id_to_token(symbol) or f"<id:{symbol}>"
+        return super().name_symbol(self._tokenizer.id_to_token(symbol) or f"<id:{symbol}>")
 
     def decode_symbols(self, symbols: list[Any]) -> str:
         return self._tokenizer.decode(symbols, skip_special_tokens=False)
+
+    def extend_text(self, text: str, symbols: list[Any]) -> str:
+        """A decoder's spacing depends on the context, so `text` is decoded too."""
+        [ids] = self._encode_texts([str(self.convert_record(text))])
+        return self.decode_symbols([*ids.tolist(), *symbols])
+
+    def convert_ids(self, ids: Array) -> Document:
+        return ids.astype(np.int32)
+
+    def is_one_token(self, text: str) -> bool:
+        return False  # its ids depend on its neighbours

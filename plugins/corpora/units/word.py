@@ -44,6 +44,9 @@ class WordUnit(CharacterUnit):
     """
 
     optional_keys = frozenset({"word_list", "min_count"})
+    has_sentences = True
+    is_character_level = False
+    separator = " "
 
     @classmethod
     def from_config(cls, corpus_config: Config) -> Self:
@@ -84,3 +87,12 @@ class WordUnit(CharacterUnit):
         piece_offsets = np.cumsum([0, *map(len, pieces)])
         keeps_blank_lines = self.options.get("keep_blank_lines", False)
         return encode_words("".join(pieces), piece_offsets[:-1:2], keeps_blank_lines)
+
+    def is_one_token(self, text: str) -> bool:
+        return text == "\n" or text.split() == [text]
+
+    def name_symbol(self, symbol: Any) -> str:
+        return symbol
+
+    def decode_symbols(self, symbols: list[Any]) -> str:
+        return re.sub(" ?\n ?", "\n", super().decode_symbols(symbols))
