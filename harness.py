@@ -2348,30 +2348,41 @@ def _compute_chain_log_probs(
 
 
 @borrowing_kernel
-def fill_chain_distributions(
+def fill_chain_distribution(
     weights: BackoffWeights,
     offsets: Array,
     tokens: Array,
     backoff_rows: Array,
-    rows: Array,
-    distributions: Array,
+    row: int,
+    distribution: Array,
 ) -> None:
-    """Evaluate the recurrence of `BackoffWeights` for every token, longest context first.
+    """Evaluate the recurrence of `BackoffWeights` for every token, from the longest context, `row`.
 
     offsets, tokens: the fields of a `CsrCounts`. backoff_rows: [row_count].
-    rows: [n] the longest counted context of each position. distributions: [n, vocab_size] output.
+    distribution: [vocab_size] output.
     """
+    distribution[:] = 0
+    remaining_mass = 1.0
+    while row:
+        for entry in range(max(0, offsets[row]), offsets[row + 1]):
+            distribution[np.uint32(tokens[entry])] += remaining_mass * weights.direct[entry]
+        remaining_mass *= weights.backoff[row]
+        row = backoff_rows[row]
+    for token in range(len(distribution)):
+        distribution[token] += remaining_mass * weights.root[token]
+
+
+@kernel
+def _compute_chain_distributions(
+    weights: BackoffWeights, csr: CsrCounts, backoff_rows: Array, rows: Array
+) -> Array:
+    """Return [n, vocab_size]: `fill_chain_distribution` for each of `rows` [n]."""
+    distributions = np.empty((len(rows), len(weights.root)))
     for i, row in enumerate(rows):
-        distribution = distributions[i]
-        distribution[:] = 0
-        remaining_mass = 1.0
-        while row:
-            for entry in range(max(0, offsets[row]), offsets[row + 1]):
-                distribution[np.uint32(tokens[entry])] += remaining_mass * weights.direct[entry]
-            remaining_mass *= weights.backoff[row]
-            row = backoff_rows[row]
-        for token in range(len(distribution)):
-            distribution[token] += remaining_mass * weights.root[token]
+        fill_chain_distribution(
+            weights, csr.offsets, csr.tokens, backoff_rows, row, distributions[i]
+        )
+    return distributions
 
 
 class BackoffChain(Model):
@@ -2398,16 +2409,7 @@ class BackoffChain(Model):
         weights = self.compute_weights(batch)
         counts = batch.table.forward
         longest_rows = batch.table.rows.max(axis=0)
-        distributions = np.empty((len(batch), len(weights.root)))
-        fill_chain_distributions(
-            weights,
-            counts.csr.offsets,
-            counts.csr.tokens,
-            counts.backoff_rows,
-            longest_rows,
-            distributions,
-        )
-        return distributions
+        return _compute_chain_distributions(weights, counts.csr, counts.backoff_rows, longest_rows)
 
     def compute_trust(self, batch: Batch) -> Array:
         trust_by_row = np.append(1 - self.compute_weights(batch).backoff, np.nan)  # row -1 is NaN

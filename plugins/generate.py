@@ -1,14 +1,15 @@
 """Samples text from a fitted model."""
 
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from harness import Array, Setting, report_progress
+from harness import BOUNDARY, Array, Setting, report_progress
 
 from ._inference.automaton import BackoffAutomaton, build_automaton
-from ._inference.backends import Backend, ChainTrieBackend
+from ._inference.backends import Backend
+from ._inference.context_cache import append_target, make_cached_batch
 from ._inference.costs import CONTEXTS_PER_CALL, prefers_automaton
 from ._inference.sampling import (
     MAX_IDS_PER_SAMPLE,
@@ -24,7 +25,7 @@ MAX_TEMPERATURE = 1e6
 MAX_PRECOMPUTED_LENGTH = 16  # longer contexts are numerous, and rarely reached
 MAX_DRAFTS = 24  # in one call to the trie; those after the first mismatch are discarded
 MAX_STEPS_PER_CALL = 100_000  # between progress reports
-CACHED_STATE_COUNT = 32  # enough to keep the sentence start, which has the most entries
+CACHED_STATE_COUNT = 8  # enough to keep the sentence start, which has the most entries
 
 
 class _Generation:
@@ -45,7 +46,7 @@ class _Generation:
         self._backend = backend
         self._sampler = sampler
         self._uniform_samples = uniform_samples
-        self._predict = lru_cache(CACHED_STATE_COUNT)(backend.compute_sparse_distribution)
+        self._predict = lru_cache(CACHED_STATE_COUNT)(backend.compute_distribution)
 
     def _write_token(self, token: int, step: int, position: int) -> None:
         """Make `token` the result of `step`, and discard any text from `position` on."""
@@ -77,8 +78,12 @@ class _Generation:
             self._correct_drafts(steps.tolist(), positions)
 
     def _correct_drafts(self, steps: list[int], positions: Array) -> None:
-        backend = cast(ChainTrieBackend, self._backend)
-        distributions = backend.compute_sparse_distributions(self.tokens, positions)
+        backend = self._backend
+        start = max(0, positions[0] - backend.depth - 1)
+        excerpt, _ = append_target(self.tokens[start : positions[-1]])
+        excerpt[0] = BOUNDARY
+        batch = make_cached_batch(backend.counts, excerpt, positions - start, backend.depth)
+        distributions = backend.model.compute_distributions(batch)
         for step, position, distribution in zip(steps, positions, distributions, strict=True):
             token = sample_token(self._sampler, distribution, self._uniform_samples[step])
             if token != self.tokens[position]:
@@ -104,13 +109,6 @@ def _prepare_backend(
     return backend, None
 
 
-def _make_sampler(backend: Backend, temperature: float, top_k: int) -> Sampler:
-    vocabulary = backend.vocabulary
-    root = backend.root[: len(vocabulary.symbols)]
-    sentence_ids = (backend.converter.sentence_end_id, vocabulary.sentence_start_id)
-    return Sampler.build(root, temperature, top_k, *sentence_ids)
-
-
 def generate(
     language_model: LanguageModel,
     prompt: Any = "",
@@ -127,7 +125,13 @@ def generate(
     Setting(int, low=0).check("seed", int(seed))
     prompt_tokens = language_model.encode_prompt(prompt)
     backend, automaton = _prepare_backend(language_model, model, length)
-    sampler = _make_sampler(backend, float(temperature), int(top_k))
+    sampler = Sampler(
+        exponent=1 / float(temperature or 1),
+        top_k=int(top_k) if temperature else 1,
+        symbol_count=len(backend.vocabulary.symbols),
+        sentence_end_id=backend.converter.sentence_end_id,
+        sentence_start_id=backend.vocabulary.sentence_start_id,
+    )
     uniform_samples = np.random.default_rng(seed).random(length)
     generation = _Generation(backend, sampler, prompt_tokens, uniform_samples)
     while generation.step < length:

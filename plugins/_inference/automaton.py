@@ -16,7 +16,7 @@ from harness import (
     IndexedCorpus,
     apply_backoff,
     borrowing_kernel,
-    fill_chain_distributions,
+    fill_chain_distribution,
     get_clamped,
     inline_kernel,
     kernel,
@@ -300,11 +300,11 @@ def sum_log_probs(probabilities: Array, log_scales: Array, starts: Array) -> Arr
 
 
 @borrowing_kernel
-def fill_distributions(automaton: BackoffAutomaton, rows: Array, distributions: Array) -> None:
-    """Write the next-token distribution of each state. rows: [n]. Output: [n, vocab_size]."""
+def fill_distribution(automaton: BackoffAutomaton, row: int, distribution: Array) -> None:
+    """Write the next-token `distribution` [vocab_size] of the state `row`."""
     weights = BackoffWeights(automaton.root, automaton.direct, automaton.backoff)
-    fill_chain_distributions(
-        weights, automaton.offsets, automaton.tokens, automaton.backoff_rows, rows, distributions
+    fill_chain_distribution(
+        weights, automaton.offsets, automaton.tokens, automaton.backoff_rows, row, distribution
     )
 
 
@@ -314,15 +314,7 @@ def predict_substrings(
 ) -> Array:
     """Return [n, vocab_size]: the distribution after each `tokens[start:start + length]`."""
     distributions = np.empty((len(starts), len(automaton.root)))
-    for first in range(0, len(starts), LANE_COUNT):
-        lane_starts = starts[first : first + LANE_COUNT]
-        lane_lengths = lengths[first : first + LANE_COUNT]
-        rows = np.zeros(LANE_COUNT, np.int64)
-        for step in range(lane_lengths.max()):
-            for lane, start in enumerate(lane_starts):
-                if step < lane_lengths[lane]:
-                    next_token = get_clamped(tokens, start + step + 1)
-                    _advance_lane(automaton, rows, lane, tokens[start + step], next_token)
-        lane_distributions = distributions[first : first + LANE_COUNT]
-        fill_distributions(automaton, rows[: len(lane_starts)], lane_distributions)
+    for i, start in enumerate(starts):
+        row = read_tokens(automaton, 0, tokens[start : start + lengths[i]])
+        fill_distribution(automaton, row, distributions[i])
     return distributions

@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
-from functools import cached_property, partial
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, ClassVar
 
 import numba
@@ -12,8 +12,6 @@ import numpy as np
 from harness import (
     BOUNDARY,
     Array,
-    BackoffChain,
-    BackoffWeights,
     Batch,
     HarnessError,
     IndexedCorpus,
@@ -30,7 +28,7 @@ from .automaton import (
     BackoffAutomaton,
     advance_by_word,
     advance_state,
-    fill_distributions,
+    fill_distribution,
     read_tokens,
     score_line,
     score_tokens,
@@ -38,7 +36,6 @@ from .automaton import (
 )
 from .context_cache import append_target, make_cached_batch
 from .inputs import TokenConverter, encode_complete_texts
-from .sampling import SparseDistribution, compute_sparse_distribution
 
 TOKENS_PER_SCORING_TASK = 50_000
 TEXTS_PER_TASK = 2_500
@@ -110,16 +107,6 @@ class Backend(ABC):
     def compute_distribution(self, state: Any) -> Array:
         """Return [vocab_size]: the probability of each token in `state`."""
 
-    @cached_property
-    def root(self) -> Array:
-        """[vocab_size] That of `SparseDistribution`. By default every token is listed instead."""
-        return np.ones(self.vocabulary.size)
-
-    def compute_sparse_distribution(self, state: Any) -> SparseDistribution:
-        distribution = self.compute_distribution(state).astype(np.float64)
-        all_tokens = np.arange(len(distribution), dtype=np.int32)
-        return SparseDistribution(all_tokens, distribution, root_scale=0.0)
-
     def _score_segments(self, text: Text) -> Array:
         """Return the total log-probability of each segment."""
         log_probs = np.zeros(len(text.tokens))
@@ -150,6 +137,8 @@ class TrieBackend(Backend):
 
     def read_prompt(self, tokens: Array) -> bytes:
         history = tokens[1 + self.count_obsolete_tokens(len(tokens) - 1) :]
+        if self.model.get_chain():  # so that equal contexts have equal states
+            history = history[np.flatnonzero(history == BOUNDARY).max(initial=-1) + 1 :]
         return history.astype(np.int32).tobytes()
 
     def _decode_state(self, state: Any) -> Array:
@@ -160,14 +149,11 @@ class TrieBackend(Backend):
             raise _make_state_error(state)
         return tokens.astype(self.counts.text.tokens.dtype)
 
-    def _compute_log_prob(self, history: Array, token_id: int) -> float:
-        batch = make_cached_batch(self.counts, *append_target(history, token_id), self.depth)
-        return float(self.model.compute_log_probs(batch)[0])
-
     def advance_state(self, state: Any, token: Any) -> tuple[float, bytes]:
         history = self._decode_state(state)
         token_id = self.converter.find_id(token)
-        log_prob = self._compute_log_prob(history, token_id)
+        batch = make_cached_batch(self.counts, *append_target(history, token_id), self.depth)
+        log_prob = float(self.model.compute_log_probs(batch)[0])
         new_ids = [token_id]
         if token_id == self.converter.sentence_end_id:
             new_ids += [BOUNDARY, self.vocabulary.sentence_start_id]
@@ -177,53 +163,6 @@ class TrieBackend(Backend):
         history = self._decode_state(state)
         batch = make_cached_batch(self.counts, *append_target(history), self.depth)
         return self.model.compute_distributions(batch)[0]
-
-
-class ChainTrieBackend(TrieBackend):
-    """For a backoff chain, whose root distribution is computed once."""
-
-    model: BackoffChain
-
-    @cached_property
-    def root(self) -> Array:
-        history = self._decode_state(b"")
-        _, weights = self._compute_weights(*append_target(history))
-        return weights.root
-
-    def _compute_weights(self, tokens: Array, positions: Array) -> tuple[Batch, BackoffWeights]:
-        batch = make_cached_batch(self.counts, tokens, positions, self.depth)
-        return batch, self.model.compute_weights(batch)
-
-    def read_prompt(self, tokens: Array) -> bytes:
-        recent_tokens = tokens[-1 - self.depth :]
-        boundaries = np.flatnonzero(recent_tokens == BOUNDARY)
-        return super().read_prompt(recent_tokens[boundaries.max(initial=0) :])
-
-    def compute_sparse_distributions(
-        self, tokens: Array, positions: Array
-    ) -> Iterator[SparseDistribution]:
-        """Yield the distribution before each of the ascending `positions` in `tokens`."""
-        start = max(0, positions[0] - self.depth - 1)
-        excerpt, _ = append_target(tokens[start : positions[-1]])
-        excerpt[0] = BOUNDARY
-        batch, weights = self._compute_weights(excerpt, positions - start)
-        counts = batch.table.forward
-        offsets, next_tokens, _, _ = counts.csr
-        for row in batch.table.rows.max(axis=0).tolist():
-            yield compute_sparse_distribution(
-                weights, offsets, next_tokens, counts.backoff_rows, row
-            )
-
-    def compute_sparse_distribution(self, state: Any) -> SparseDistribution:
-        history = self._decode_state(state)
-        [distribution] = self.compute_sparse_distributions(history, np.array([len(history)]))
-        return distribution
-
-    def compute_distribution(self, state: Any) -> Array:
-        sparse = self.compute_sparse_distribution(state)
-        distribution = sparse.root_scale * self.root
-        distribution[sparse.tokens] = sparse.probabilities
-        return distribution
 
 
 def _bind_kernel(function: Any, tables: list[Any], *samples: object) -> Callable[..., Any]:
@@ -244,7 +183,6 @@ class AutomatonBackend(Backend):
     def __init__(self, counts: IndexedCorpus, model: Model, automaton: BackoffAutomaton) -> None:
         super().__init__(counts, model)
         self.automaton = automaton
-        self.root = automaton.root
         self._sentence_start_row = int(self.automaton.root_next_rows[self.vocabulary.size])
         self._advance = _bind_kernel(advance_state, [self.automaton], 0, 0)
 
@@ -281,9 +219,9 @@ class AutomatonBackend(Backend):
 
     def compute_distribution(self, state: Any) -> Array:
         self._require_valid_state(state)
-        distributions = np.empty((1, self.vocabulary.size))
-        fill_distributions(self.automaton, np.array([state]), distributions)
-        return distributions[0]
+        distribution = np.empty(self.vocabulary.size)
+        fill_distribution(self.automaton, state, distribution)
+        return distribution
 
 
 class WordAutomatonBackend(AutomatonBackend):
@@ -334,6 +272,4 @@ def make_backend(
         return WordAutomatonBackend(counts, model, automaton)
     if automaton:
         return AutomatonBackend(counts, model, automaton)
-    if chain := model.get_chain():
-        return ChainTrieBackend(counts, chain)
     return TrieBackend(counts, model)

@@ -25,7 +25,7 @@ def collect_top_k(probabilities: Array, threshold: float, top_tokens: Array) -> 
 
 @kernel
 def find_kth_largest(values: Array, k: int) -> float:
-    """Keep the k largest of `values` [n] in a min-heap. Numba's `np.partition` is slow to load."""
+    """Keep the k largest of `values` [n] in a min-heap, and return its minimum."""
     heap = np.full(k, -np.inf)
     for value in values:
         if value > heap[0]:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from harness.plugins._inference.sampling import Sampler, SparseDistribution, sample_token
+from harness.plugins._inference.sampling import Sampler, sample_token
 
 
 def compute_weights(probabilities, temperature, top_k):
@@ -15,18 +15,14 @@ def compute_weights(probabilities, temperature, top_k):
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("temperature", [0, 0.001, 0.7, 1, 5])
 @pytest.mark.parametrize("top_k", [0, 3, 100])
-def test_sparse_sampling_inverts_the_dense_cdf(seed, temperature, top_k):
+def test_sampling_inverts_the_cdf(seed, temperature, top_k):
     generator = np.random.default_rng(seed)
     symbol_count = int(generator.integers(2, 30))
-    root = generator.integers(0, 4, symbol_count + 1) / 64  # has ties, zeros and an unknown token
-    root[generator.integers(symbol_count)] = 1 / 16
-    tokens = np.flatnonzero(generator.random(len(root)) < seed / 9).astype(np.int32)
-    dense = root / 4
-    dense[tokens] += generator.integers(0, 3, len(tokens)) / 128
-    distribution = SparseDistribution(tokens, dense[tokens], 1 / 4)
-    sampler = Sampler.build(root[:-1], temperature, top_k, -1, len(root))
+    distribution = generator.integers(0, 4, symbol_count + 1) / 64  # with ties, zeros and <unk>
+    distribution[generator.integers(symbol_count)] = 1 / 16
+    sampler = Sampler(1 / (temperature or 1), top_k if temperature else 1, symbol_count, -1, -1)
 
-    weights = compute_weights(dense[:-1], temperature, top_k)
+    weights = compute_weights(distribution[:-1], temperature, top_k)
     for uniform_sample in generator.random(100):
         expected = np.searchsorted(weights.cumsum(), uniform_sample * weights.sum(), "right")
         assert sample_token(sampler, distribution, uniform_sample) == expected

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 from helpers import compute_perplexity, fit_model, make_prose, run_cell, write_file
 
-import harness
 from harness import HarnessError
 from harness.plugins.score import score_files
 
@@ -123,7 +122,7 @@ def test_truncated_parquet_is_reported():
 
 @pytest.mark.parametrize("name", ["a.txt.zst", "a.jsonl.zst", "a.csv.zst"])
 def test_decompression_stops_at_the_size_limit(name, monkeypatch):
-    monkeypatch.setattr(harness, "MAX_TOKENS", 10**6)
+    monkeypatch.setattr("harness.plugins._reading.documents.MAX_TOKENS", 10**6)
     Path(name).write_bytes(zstd.compress(b"a" * 10**7) + b"an invalid frame, never reached")
     with pytest.raises(HarnessError, match=f"{name} brings the corpus to"):
         run_cell(f"corpus.path={name}")
