@@ -81,6 +81,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import event as numba_event
+from numba.core.runtime import rtsys
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 from numba.extending import intrinsic, is_jitted
 from numpy.typing import NDArray
@@ -316,8 +317,7 @@ def kernel[F: Callable[..., Any]](function: F, **options: bool) -> F:
     """Compile `function` with Numba, cached on disk and without the GIL. `options` go to `njit`.
 
     Kernels do not check bounds. Hot loops index with an unsigned value, or start at
-    `max(0, start)`, which removes Numba's check for a negative index. Kernels of short commands
-    avoid NumPy's reductions and searches: loading one imports 0.2 s of Numba and SciPy modules.
+    `max(0, start)`, which removes Numba's check for a negative index.
     """
     dispatcher = numba.njit(nogil=True, error_model="numpy", **options)(function)
     if function.__module__ != __name__:  # "Compile cache", below, does this for the engine's own
@@ -625,34 +625,26 @@ class Vocabulary:
     def ids(self) -> dict[Any, int]:
         return {symbol: index for index, symbol in enumerate(self.symbols)}
 
-    def select_ids(self, symbols: list[Any]) -> dict[Any, int]:
-        """Return the part of `ids` for `symbols`. For one use, that is faster than all of `ids`."""
-        is_selected = map(set(symbols).__contains__, self.symbols)
-        indices = itertools.compress(itertools.count(), is_selected)
-        return {self.symbols[index]: index for index in indices}
-
     @cache_per_owner
     def get_unit(self) -> Unit:
         return _load_unit_type(self.unit, Registry())(self.unit_options)
 
     def encode(self, documents: Sequence[Document]) -> Text:
-        coded = self.get_unit().encode_documents(documents)
-        ids = self.ids if coded.symbols else {}  # an empty text does not build `self.ids`
-        return self.convert_codes(coded, ids)
+        return self.convert_codes(self.get_unit().encode_documents(documents))
 
-    def convert_codes(self, coded: CodedDocuments, ids: Mapping[Any, int]) -> Text:
-        """Replace the codes in `coded` with the `ids` of their symbols, and join its documents."""
+    def convert_codes(self, coded: CodedDocuments) -> Text:
+        """Replace the codes in `coded` with the ids of their symbols, and join its documents."""
         narrowest_type = np.min_scalar_type(-self.size - 1)  # less memory, fewer cache misses
         negative_codes = [SENTENCE_START_CODE, BOUNDARY]  # these index from the end
         id_by_code = np.zeros(coded.codes.max(initial=0) + 1 + len(negative_codes), narrowest_type)
         id_by_code[negative_codes] = [self.sentence_start_id, BOUNDARY]
         if coded.symbols is self.symbols:
             id_by_code[coded.codes] = np.arange(len(self.symbols))
-        elif not self.is_open and (unknown_symbols := set(coded.symbols) - ids.keys()):
+        elif not self.is_open and (unknown_symbols := set(coded.symbols).difference(self.ids)):
             raise HarnessError(f"{min(unknown_symbols)!r} is not in the model's closed vocabulary")
         else:
             unknown_id = self.unknown_id
-            id_by_code[coded.codes] = [ids.get(item, unknown_id) for item in coded.symbols]
+            id_by_code[coded.codes] = [self.ids.get(item, unknown_id) for item in coded.symbols]
 
         boundary = np.array([BOUNDARY], narrowest_type)
         parts = [boundary]
@@ -3165,7 +3157,6 @@ def write_bytes(path: Path, data: bytes) -> None:
 
 PLUGIN_ROOT = ROOT / "plugins"
 _MARK_NAMES = ("feature", "plugin")
-_DEFINITION_START = re.compile(rb"\n\n\n(?:@|def |class )")
 
 
 class _Import(NamedTuple):
@@ -3279,19 +3270,12 @@ def _resolve_import(importer: Path, statement: _Import) -> Iterator[Path]:
             yield from filter(Path.is_file, candidates)
 
 
-def _parse_imports(source: bytes) -> list[_Import]:
-    """Parsing is slow, so this first tries without the definitions after the last import."""
-    definition = _DEFINITION_START.search(source, max(0, source.rfind(b"import")))
-    for part in (source[: definition.start() if definition else None], source):
-        with suppress(SyntaxError):  # that of the whole source is reported when it is executed
-            return _parse_source(part).imports
-    return []
-
-
 def _read_module(path: Path) -> tuple[bytes, list[Path]]:
     """Return the content of `path`, and the files that it imports directly."""
     source = path.read_bytes()
-    imports = _parse_imports(source)
+    imports = []
+    with suppress(SyntaxError):  # it is reported when the module is executed
+        imports = _parse_source(source).imports
     return source, [file for statement in imports for file in _resolve_import(path, statement)]
 
 
@@ -3331,13 +3315,8 @@ def get_user_cache_directory() -> Path:
 
 
 @cache
-def _make_temporary_cache_directory() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="harness-")
-
-
-@cache
 def _find_compile_cache_root(source_directory: Path) -> Path | None:
-    """Return the first writable cache location. The last choice is deleted at exit."""
+    """Return the first writable cache location."""
     candidates = [source_directory / "__pycache__", get_user_cache_directory()]
     if configured_directory := os.environ.get("NUMBA_CACHE_DIR"):
         candidates.insert(0, Path(configured_directory).absolute())
@@ -3347,8 +3326,6 @@ def _find_compile_cache_root(source_directory: Path) -> Path | None:
             root.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=root).close()
             return root
-    with suppress(OSError):
-        return Path(_make_temporary_cache_directory().name)
     return None
 
 
@@ -3405,15 +3382,13 @@ class _RecoveringCache:
         return getattr(self._numba_cache, name)
 
     def load_overload(self, signature: object, context: object) -> object:
-        # Numba's private API first: the public method imports the whole compiler, about 0.25 s.
-        with suppress(Exception):
-            import_module("numba.core.runtime").rtsys.initialize(context)
+        try:  # unlike the public method, this does not import the whole compiler
+            rtsys.initialize(context)
             return self._numba_cache._load_overload(signature, context)
-        with suppress(Exception):
-            return self._numba_cache.load_overload(signature, context)
-        with suppress(OSError):
-            self._numba_cache.flush()
-        return None
+        except Exception:
+            with suppress(OSError):
+                self._numba_cache.flush()
+            return None
 
     def save_overload(self, signature: object, compile_result: object) -> None:
         with suppress(OSError):
@@ -3422,15 +3397,11 @@ class _RecoveringCache:
 
 def _enable_compile_cache(dispatcher: Any) -> None:
     dispatcher.enable_caching()
-    with suppress(AttributeError):  # Numba's private API changed: its own cache stays in use
-        dispatcher._cache = _RecoveringCache(dispatcher._cache)
+    dispatcher._cache = _RecoveringCache(dispatcher._cache)
 
 
 def _cache_kernel(dispatcher: Any) -> None:
     path = Path(inspect.getfile(inspect.unwrap(dispatcher))).resolve()
-    if dispatcher.__module__ == __name__ or _is_library_source(path):
-        # Skips Numba's search of all installed packages for extensions, which these do not use.
-        vars(dispatcher)["_compilation_chain_init_hook"] = lambda: None
     if is_jitted(dispatcher) and path.is_file():
         source_hash = "" if dispatcher.__module__ == __name__ else hash_module_sources(path)
         with _use_compile_cache(path, dispatcher.__module__, source_hash):
@@ -4623,9 +4594,7 @@ def read_corpus(corpus_config: Config, split: Config) -> Corpus:
             f"{MAX_VOCABULARY_SIZE:,}: set corpus.min_count, or use a smaller corpus.unit"
         )
     vocabulary = Vocabulary(corpus_config["unit"], symbols, is_open, unit.options)
-    other_parts = [item for item in coded.values() if item.symbols is not symbols]
-    ids = vocabulary.select_ids([symbol for item in other_parts for symbol in item.symbols])
-    texts = {name: vocabulary.convert_codes(item, ids) for name, item in coded.items()}
+    texts = {name: vocabulary.convert_codes(item) for name, item in coded.items()}
     _require_enough_tokens(texts, corpus_name)
     files = "1 file" if len(reader.checksums) == 1 else f"{len(reader.checksums)} files"
     log.log(NOTICE, "read %s; held-out text is from %s", files, format_names(heldout_files))
@@ -4640,7 +4609,7 @@ def read_corpus(corpus_config: Config, split: Config) -> Corpus:
         checksums=reader.checksums,
         heldout_files=heldout_files,
         duplicate_files=duplicate_names,
-        unseen_symbols=[symbol for symbol in scored_symbols if symbol not in ids],
+        unseen_symbols=[symbol for symbol in scored_symbols if symbol not in vocabulary.ids],
         reader_hashes=[*reader_hashes, compute_sha256(json.dumps(unit.options).encode())],
     )
 

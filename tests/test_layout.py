@@ -59,13 +59,6 @@ def test_imports_go_one_way(path):
             assert layer in ("engine", "commands")
 
 
-def test_imports_are_found_without_parsing_later_definitions():
-    sources = [path.read_bytes() for path in SOURCE_PATHS]
-    sources.append(b"import a\n\n\ndef f():\n    from . import b\n\n\ndef g(): pass\n")
-    for source in sources:
-        assert harness._parse_imports(source) == harness._parse_source(source).imports
-
-
 def test_engine_names_no_plugin():
     registry = harness.Registry()
     kinds = [kind for kind in PLUGIN_KINDS if kind is not harness.OUTPUT]  # "model" is also a table

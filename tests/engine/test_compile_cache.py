@@ -142,14 +142,3 @@ loaded = harness.Registry().load(harness.FEATURE, "mine")
 print(loaded.value.__globals__["apply_loop"](3))
 """
     assert run_python(read_only_prelude + KERNEL_SCRIPT + script) == ["2", "0", "2.0"]
-
-
-def test_public_cache_api_is_used_if_the_private_one_changes():
-    renaming_prelude = """
-from numba.core.caching import Cache
-load = Cache._load_overload
-del Cache._load_overload
-Cache.load_overload = lambda self, sig, context: context.refresh() or load(self, sig, context)
-"""
-    assert run_python(renaming_prelude + KERNEL_SCRIPT, NUMBA_CACHE_DIR="cache") == ["2", "0"]
-    assert run_python(renaming_prelude + KERNEL_SCRIPT, NUMBA_CACHE_DIR="cache") == ["2", "1"]
