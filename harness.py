@@ -25,7 +25,6 @@ import itertools
 import json
 import logging
 import math
-import operator
 import os
 import pkgutil
 import re
@@ -577,17 +576,6 @@ class CharacterUnit(Unit):
         return coded._replace(symbols=[chr(code) for code in coded.symbols])
 
 
-@dataclass(eq=False)
-class _IdentityList:
-    """Equals another instance only if they have the very same objects."""
-
-    items: list[object]
-
-    def __eq__(self, other: object) -> bool:
-        other_items = getattr(other, "items", ())
-        return list(map(id, self.items)) == list(map(id, other_items))
-
-
 @dataclass(frozen=True)
 class Vocabulary:
     """Maps symbols to token ids.
@@ -677,16 +665,25 @@ class Vocabulary:
         The table is computed once for each function, and for each closure of a local one.
         """
 
-        def compute_table() -> Array:
-            spellings = [*self.list_spellings(), self.spell(self.sentence_start_id), "\n"]
-            return _make_read_only(np.array(list(map(get_property, spellings))))
+        key: Hashable = get_property
+        free_values = []
+        if isinstance(get_property, FunctionType):
+            key = get_property.__code__
+            free_values += [cell.cell_contents for cell in get_property.__closure__ or ()]
+            free_values += [
+                get_property.__globals__,
+                get_property.__defaults__,
+                get_property.__kwdefaults__,
+            ]
 
-        if not isinstance(get_property, FunctionType):
-            return self.cache.get((Vocabulary.tabulate, get_property), compute_table)
-        free_values = [cell.cell_contents for cell in get_property.__closure__ or ()]
-        free_values += [get_property.__globals__, get_property.__defaults__]
-        version = _IdentityList([*free_values, get_property.__kwdefaults__])
-        return self.cache.get((Vocabulary.tabulate, get_property.__code__), compute_table, version)
+        def compute_table() -> tuple[Array, object]:
+            spellings = [*self.list_spellings(), self.spell(self.sentence_start_id), "\n"]
+            table = _make_read_only(np.array(list(map(get_property, spellings))))
+            return table, free_values  # kept alive, so that their ids stay unique
+
+        version = list(map(id, free_values))
+        table, _ = self.cache.get((Vocabulary.tabulate, key), compute_table, version)
+        return table
 
 
 @dataclass(frozen=True, eq=False)
@@ -767,7 +764,6 @@ _SORT_KEY_BITS = 63
 _SLOTS_PER_SORT_TASK = 30_000
 _MIN_BUCKETED_SLOTS = 500_000  # a larger trie is sorted on all threads, a few keys at a time
 _SLOTS_PER_GATHER_TASK = 100_000
-_MIN_PARALLEL_COPY_ENTRIES = 1_000_000
 _SCAN_BLOCK_SLOTS = 32  # one SIMD register of `lcp_lengths`
 
 
@@ -996,16 +992,6 @@ def _unpack_sort_keys(trie: Trie, tied_ranges: Array, layout: _SortKeyLayout, ke
     return new_ranges[:new_range_count]
 
 
-def _concatenate_offsets(parts: Sequence[Array]) -> Array:
-    """Join offsets that each start at 0: [0, 2] and [0, 1, 4] give [0, 2, 3, 6]."""
-    offsets = np.zeros(1 + sum(map(len, parts)) - len(parts), np.int64)
-    start = 0
-    for part in parts:
-        np.add(part, offsets[start], out=offsets[start : start + len(part)])
-        start += len(part) - 1
-    return offsets
-
-
 class CsrCounts(NamedTuple):
     """Token counts in compressed sparse rows: row i has the entries `offsets[i]:offsets[i + 1]`.
 
@@ -1034,11 +1020,9 @@ class CsrCounts(NamedTuple):
         if len(parts) == 1:
             return parts[0]
         offset_parts, *field_parts = zip(*parts, strict=True)
-        tasks = [partial(_concatenate_offsets, offset_parts)]
-        tasks += [partial(np.concatenate, arrays) for arrays in field_parts]
-        is_large = sum(map(len, field_parts[0])) > _MIN_PARALLEL_COPY_ENTRIES
-        map_tasks = map_in_threads if is_large else map
-        return cls(*map_tasks(operator.call, tasks))
+        starts = itertools.accumulate((part[-1] for part in offset_parts), initial=0)
+        stops = [part[1:] + start for part, start in zip(offset_parts, starts, strict=False)]
+        return cls(np.concatenate([[0], *stops]), *map(np.concatenate, field_parts))
 
     def copy_used_entries(self) -> CsrCounts:
         """Return a copy without the unused capacity."""
@@ -1338,8 +1322,8 @@ class LevelCounter:
         """Return the forward and the reverse counts of the empty context."""
         forward, reverse = self.count_root(NO_CHILDREN, NO_COUNTS)
         alphabet_size = max(self.trie.vocab_size, self.trie.alphabet_size)
-        forward_root = RootCounts(forward, self.trie.vocab_size, estimate_root)
-        return forward_root, RootCounts(reverse, alphabet_size, estimate_root)
+        forward_root = RootCounts.summarize_row(forward, self.trie.vocab_size, estimate_root)
+        return forward_root, RootCounts.summarize_row(reverse, alphabet_size, estimate_root)
 
 
 @borrowing_kernel
@@ -1378,7 +1362,6 @@ _BATCH_CONTEXTS = 2_000_000  # positions times depth in one batch, for a small t
 _MAX_BATCH_CONTEXTS = 8_000_000
 _MIN_PARALLEL_POSITIONS = 10_000
 _ROWS_PER_TASK = 25_000
-_MAX_SERIAL_ROWS = 300_000
 _SAMPLE_BATCH_LENGTH = 64  # also that of a saved model's probe
 
 
@@ -1402,22 +1385,12 @@ def compute_log_count(count: int) -> float:
     return math.log(count)
 
 
-def map_rows(function: Callable[[slice], object], row_offsets: Sequence[int]) -> None:
-    """Call `function` on slices that cover the rows from the first of `row_offsets` to the last.
-
-    Many rows are divided among threads, which finish all rows before an offset before any after it.
-    """
-    if row_offsets[-1] - row_offsets[0] <= _MAX_SERIAL_ROWS:
-        function(slice(row_offsets[0], row_offsets[-1]))
-        return
-    for start, stop in itertools.pairwise(row_offsets):
-        map_in_threads(function, split_range(stop, _ROWS_PER_TASK, start))
-
-
-@borrowing_kernel
-def _fill_mass_and_entropy(csr: CsrCounts, mass: Array, entropy: Array, rows: slice) -> None:
-    """Fill `rows` of two [row_count] outputs: m = sum(count), H = ln m - sum(count ln count)/m."""
-    for row in range(max(0, rows.start), rows.stop):
+@kernel
+def _compute_mass_and_entropy(csr: CsrCounts, first_row: int) -> tuple[Array, Array]:
+    """Return m = sum(count) and H = ln m - sum(count ln count) / m, for rows from `first_row`."""
+    mass = np.zeros(len(csr.offsets) - 1, np.int64)
+    entropy = np.zeros(len(mass))
+    for row in range(max(0, first_row), len(mass)):
         start = csr.offsets[row]
         stop = csr.offsets[row + 1]
         total = 0
@@ -1427,77 +1400,58 @@ def _fill_mass_and_entropy(csr: CsrCounts, mass: Array, entropy: Array, rows: sl
             total += count
             weighted_log_sum += count * compute_log_count(count)
         mass[row] = total
-        entropy[row] = 0
         if stop - start > 1:
             entropy[row] = compute_log_count(total) - weighted_log_sum / total
-
-
-class _KlArrays(NamedTuple):
-    """The inputs and the outputs of `_fill_kl_gains`.
-
-    Attributes:
-        mass, entropy, backoff_rows: [row_count].
-        root: `RootCounts.probabilities_and_logs`.
-        witten_bell: an output for the entries of all but the longest contexts.
-        kl_gains: [row_count] output.
-    """
-
-    mass: Array
-    entropy: Array
-    backoff_rows: Array
-    root: Array
-    witten_bell: Array
-    kl_gains: Array
-
-
-@inline_kernel
-def _find_witten_bell(csr: CsrCounts, arrays: _KlArrays, row: int, token: int) -> float:
-    """Return wb(token | row). That takes one search, unless the token is in the excluded fold."""
-    scale = 1.0
-    while row:
-        start = csr.offsets[row]
-        stop = csr.offsets[row + 1]
-        entry = search_sorted_range(csr.tokens, start, stop, token)
-        if entry >= 0:
-            return scale * arrays.witten_bell[entry]
-        if arrays.mass[row]:
-            scale *= 1 - arrays.mass[row] / (arrays.mass[row] + stop - start)
-        row = arrays.backoff_rows[row]
-    return scale * arrays.root[2 * token]
+    return mass, entropy
 
 
 @borrowing_kernel
-def _fill_kl_gains(csr: CsrCounts, arrays: _KlArrays, rows: slice) -> None:
+def _fill_cross_entropies(
+    csr: CsrCounts,
+    mass: Array,
+    backoff_rows: Array,
+    root: Array,
+    witten_bell: Array,
+    cross_entropies: Array,
+) -> None:
     """Compare each context's distribution with the Witten-Bell distribution of its backoff.
 
-        kl_gains[c] = -H(c) - sum over y of p(y|c) ln wb(y|back(c))
+        cross_entropies[c] = -sum over y of p(y|c) ln wb(y|back(c))
         witten_bell[c, y] = (count(c, y) + T wb(y|back(c))) / (m + T)
 
-    rows: those to fill, after their backoffs, and without the root.
+    mass, backoff_rows: [row_count]. root: [alphabet_size]. cross_entropies: [row_count] output,
+    zero on entry. witten_bell: scratch, for the entries of all but the longest contexts.
     """
     offsets, tokens, counts, _ = csr
-    mass, entropy, backoff_rows, root, witten_bell, kl_gains = arrays
-    for row in range(max(0, rows.start), rows.stop):
+    for row in range(1, len(mass)):
         near_entry = offsets[get_clamped(backoff_rows, row + PREFETCH_DISTANCE)]
         prefetch(offsets, get_clamped(backoff_rows, row + 2 * PREFETCH_DISTANCE))
         prefetch(tokens, near_entry)
         prefetch(witten_bell, near_entry)
-        lower_row = backoff_rows[row]
         type_count = offsets[row + 1] - offsets[row]
         weighted_log_sum = 0.0
         for entry in range(max(0, offsets[row]), offsets[row + 1]):
-            token = tokens[entry]
-            if lower_row:
-                lower_probability = _find_witten_bell(csr, arrays, lower_row, token)
-                weighted_log_sum += counts[entry] * math.log(lower_probability)
-            else:
-                prefetch(root, 2 * get_clamped(tokens, entry + 2 * PREFETCH_DISTANCE))
-                lower_probability = root[np.uint64(2 * token)]
-                weighted_log_sum += counts[entry] * root[np.uint64(2 * token + 1)]
+            prefetch(root, get_clamped(tokens, entry + 2 * PREFETCH_DISTANCE))
+            lower_probability = 1.0
+            lower_row = backoff_rows[row]
+            while lower_row:  # one step, unless the token is in the excluded fold
+                start = offsets[lower_row]
+                stop = offsets[lower_row + 1]
+                lower_entry = search_sorted_range(tokens, start, stop, tokens[entry])
+                if lower_entry >= 0:
+                    lower_probability *= witten_bell[lower_entry]
+                    break
+                if mass[lower_row]:
+                    lower_probability *= 1 - mass[lower_row] / (mass[lower_row] + stop - start)
+                lower_row = backoff_rows[lower_row]
+            if not lower_row:
+                lower_probability *= root[np.uint32(tokens[entry])]
+            weighted_log_sum += counts[entry] * math.log(lower_probability)
             if entry < len(witten_bell):
                 smoothed_count = counts[entry] + type_count * lower_probability
                 witten_bell[entry] = smoothed_count / (mass[row] + type_count)
-        kl_gains[row] = -entropy[row] - weighted_log_sum / mass[row] if mass[row] else 0.0
+        if mass[row]:
+            cross_entropies[row] = -weighted_log_sum / mass[row]
 
 
 type RootEstimator = Callable[[Array], Array]
@@ -1510,35 +1464,25 @@ def estimate_smoothed_root(counts: Array) -> Array:
     return smoothed_counts / smoothed_counts.sum()
 
 
-class RootCounts:
-    """The counts of the token on one side of the empty context, which all tables share."""
+class RootCounts(NamedTuple):
+    """What all tables of a counter share about one side of the empty context.
 
-    def __init__(self, csr: CsrCounts, alphabet_size: int, estimate_root: RootEstimator) -> None:
-        self.csr = csr
-        self.cache = OnceCache()
-        self._alphabet_size = alphabet_size
-        self._estimate_root = estimate_root
+    Attributes:
+        distribution: [alphabet_size].
+    """
 
-    @once_property
-    def mass_and_entropy(self) -> tuple[Array, Array]:
-        mass = np.empty(1, np.int64)
-        entropy = np.empty(1)
-        _fill_mass_and_entropy(self.csr, mass, entropy, slice(0, 1))
-        return mass, entropy
+    mass: int
+    entropy_nats: float
+    distribution: Array
 
-    @once_property
-    def distribution(self) -> Array:
-        if not len(self.csr.tokens):
-            return np.full(self._alphabet_size, 1 / self._alphabet_size)
-        counts = np.zeros(self._alphabet_size)
-        counts[self.csr.tokens] = self.csr.counts
-        return self._estimate_root(counts)
-
-    @once_property
-    def probabilities_and_logs(self) -> Array:
-        """[2 * alphabet_size] Each probability and its logarithm, for one cache miss."""
-        with np.errstate(divide="ignore"):  # an unsmoothed root has zeros
-            return np.column_stack([self.distribution, np.log(self.distribution)]).ravel()
+    @classmethod
+    def summarize_row(
+        cls, csr: CsrCounts, alphabet_size: int, estimate_root: RootEstimator
+    ) -> Self:
+        [mass], [entropy] = _compute_mass_and_entropy(csr, 0)
+        counts = np.bincount(csr.tokens, csr.counts, alphabet_size)
+        uniform_counts = np.ones(alphabet_size)
+        return cls(mass, entropy, estimate_root(counts if mass else uniform_counts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -1564,11 +1508,8 @@ class DirectionalCounts:
 
     @once_property
     def _mass_and_entropy(self) -> tuple[Array, Array]:
-        row_count = len(self.backoff_rows)
-        mass = np.empty(row_count, np.int64)
-        entropy = np.empty(row_count)
-        mass[:1], entropy[:1] = self.root_counts.mass_and_entropy
-        map_rows(partial(_fill_mass_and_entropy, self.csr, mass, entropy), [1, row_count])
+        mass, entropy = _compute_mass_and_entropy(self.csr, 1)
+        mass[0], entropy[0], _ = self.root_counts
         return mass, entropy
 
     @property
@@ -1588,16 +1529,11 @@ class DirectionalCounts:
     @once_property
     def kl_gain(self) -> Array:
         """[row_count] KL(p(.|c) || wb(.|back(c))), in nats."""
-        arrays = _KlArrays(
-            self.mass,
-            self.entropy_nats,
-            self.backoff_rows,
-            self.root_counts.probabilities_and_logs,
-            witten_bell=np.empty(self.csr.offsets[self.depth_offsets[-2]]),
-            kl_gains=np.zeros(len(self.backoff_rows)),
-        )
-        map_rows(partial(_fill_kl_gains, self.csr, arrays), self.depth_offsets[1:])
-        return arrays.kl_gains
+        witten_bell = np.empty(self.csr.offsets[self.depth_offsets[-2]])
+        gains = np.zeros(len(self.mass))
+        _fill_cross_entropies(self.csr, self.mass, self.backoff_rows, self.root, witten_bell, gains)
+        gains[1:] -= self.entropy_nats[1:]
+        return gains
 
 
 @dataclass(frozen=True, eq=False)
@@ -2550,9 +2486,7 @@ def map_feature_rows[R](function: Callable[[slice | None], R], table: ContextTab
     """Call `function` with each `rows` for which to compute feature columns in bounded memory."""
     if table.row_count <= MAX_CACHED_POSITIONS:
         return [function(None)]
-    first_rows, *other_rows = split_range(table.row_count, _ROWS_PER_TASK, start=1)
-    # The first call computes the table's statistics, for which it needs all threads.
-    return [function(first_rows), *map_in_threads(function, other_rows)]
+    return map_in_threads(function, split_range(table.row_count, _ROWS_PER_TASK, start=1))
 
 
 def _stack_columns(features: FeatureSet, batch: Batch, rows: slice | None = None) -> Array:
@@ -2907,8 +2841,6 @@ class Experiment:
 
 # ---- Fire sets -----------------------------------------------------------------------------------
 
-_CANDIDATE_INDEX_BITS = 31  # a selection key is (token id << _CANDIDATE_INDEX_BITS) | index
-_NO_CANDIDATE = 2**62
 TASKS_PER_THREAD = 4  # balances the load when tasks differ in cost
 
 
@@ -2936,20 +2868,6 @@ def _prune_candidates(
 
 
 @kernel
-def _find_best_candidate(scores: Array, tokens: Array, candidate_count: int) -> int:
-    """Return the index of the maximum of `scores[:candidate_count]`; the lowest token wins ties."""
-    score_bits = scores.view(np.int64)  # ordered like the non-negative floats, and vectorises
-    max_bits = 0
-    for i in range(candidate_count):
-        max_bits = max(max_bits, score_bits[i])
-    best_key = _NO_CANDIDATE
-    for i in range(candidate_count):
-        key = (tokens[i] << _CANDIDATE_INDEX_BITS) | i
-        best_key = min(best_key, key if score_bits[i] == max_bits else _NO_CANDIDATE)
-    return best_key & ((1 << _CANDIDATE_INDEX_BITS) - 1)
-
-
-@kernel
 def _select_greedy_tokens(
     fires: SparseCounts, occurrences: Array, totals: Array, selected: Array, features: slice
 ) -> None:
@@ -2958,7 +2876,7 @@ def _select_greedy_tokens(
     F1 = 2 * true_positives / denominator, where the denominator is the feature's total plus the
     occurrences of the selected tokens. For example, with a total of 162, a token that fires at 142
     of 145 occurrences gives 284 / 307. Adding one that fires at 20 of 2,227 would give 324 / 2,534,
-    so selection stops.
+    so selection stops. The lowest token wins a tie.
 
     fires: one row per feature, of firing counts by token. occurrences: [vocab_size].
     totals: [feature_count] firing counts. selected: [feature_count, max_tokens] output, prefilled
@@ -2970,7 +2888,6 @@ def _select_greedy_tokens(
         tokens = np.empty(candidate_count, np.int64)
         fire_counts = np.empty(candidate_count)
         token_counts = np.empty(candidate_count)
-        scores = np.empty(candidate_count)
         for i in range(candidate_count):
             tokens[i] = fires.tokens[start + i]
             fire_counts[i] = fires.counts[start + i]
@@ -2983,12 +2900,16 @@ def _select_greedy_tokens(
                 candidate_count = _prune_candidates(
                     tokens, fire_counts, token_counts, candidate_count, true_positives, denominator
                 )
-            if candidate_count == 0:
-                break
+            best = -1
+            best_score = true_positives / denominator
             for i in range(candidate_count):
-                scores[i] = (true_positives + fire_counts[i]) / (denominator + token_counts[i])
-            best = _find_best_candidate(scores, tokens, candidate_count)
-            if scores[best] <= true_positives / denominator:
+                score = (true_positives + fire_counts[i]) / (denominator + token_counts[i])
+                if score > best_score or (
+                    score == best_score and best >= 0 and tokens[i] < tokens[best]
+                ):
+                    best = i
+                    best_score = score
+            if best < 0:
                 break
             selected[feature_id, step] = tokens[best]
             true_positives += fire_counts[best]
@@ -3701,18 +3622,13 @@ def _load_plugin[T](kind: PluginKind[T], name: str, location: PluginLocation) ->
     return loaded
 
 
-@cache
-def _may_have_mark(source: bytes) -> bool:
-    return _POSSIBLE_MARK.search(source) is not None
-
-
 def _has_mark(path: Path, kind: PluginKind[Any]) -> bool:
     """Return whether the file marks a plugin of `kind`, or has a syntax error and appears to."""
     try:
         source = path.read_bytes()
     except OSError:  # for example, a dangling symbolic link
         return False
-    if not _may_have_mark(source):
+    if not _POSSIBLE_MARK.search(source):
         return False
     try:
         return any(marked_kind == kind.name for marked_kind, _ in _parse_source(source).marks)

@@ -1,7 +1,5 @@
 """A backoff chain with precomputed weights for every context, for jobs that visit most of them."""
 
-import operator
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +11,7 @@ from harness import (
     Array,
     BackoffChain,
     BackoffWeights,
+    CsrCounts,
     IndexedCorpus,
     apply_backoff,
     borrowing_kernel,
@@ -20,13 +19,12 @@ from harness import (
     get_clamped,
     inline_kernel,
     kernel,
-    map_in_threads,
     prefetch,
+    search_sorted_range,
 )
 
 from .._reading.words import HASH_MULTIPLIER, NEWLINE, WordTable, find_word_id, hash_word
 from .all_contexts import FullTable, count_all_contexts, make_table_batch
-from .probabilities import compute_probabilities
 
 LANE_COUNT = 32  # independent sequences that are interleaved, so that their cache misses overlap
 LANE_LOOKAHEAD = 8  # how many lanes ahead a row's entries are prefetched
@@ -81,17 +79,16 @@ def convert_to_automaton(
     if table.depth_slices:
         rows = table.depth_slices[0]
         root_next_rows[table.oldest_tokens[rows]] = np.arange(rows.start, rows.stop)
-    tasks = [
-        partial(_build_entry_table, offsets, tokens),
-        partial(compute_probabilities, table.forward, weights, next_rows, root_next_rows),
-    ]
-    entry_table, probabilities = map_in_threads(operator.call, tasks)
+    backoff_rows = table.forward.backoff_rows
+    probabilities = compute_probabilities(
+        table.forward.csr, backoff_rows, weights, next_rows, root_next_rows
+    )
     return BackoffAutomaton(
         depth_offsets=np.array(table.forward.depth_offsets),
-        backoff_rows=table.forward.backoff_rows,
+        backoff_rows=backoff_rows,
         offsets=offsets,
         tokens=tokens,
-        entry_table=entry_table,
+        entry_table=_build_entry_table(offsets, tokens),
         root=weights.root,
         direct=weights.direct,
         backoff=weights.backoff,
@@ -99,6 +96,35 @@ def convert_to_automaton(
         next_rows=next_rows,
         root_next_rows=root_next_rows,
     )
+
+
+@kernel
+def compute_probabilities(
+    csr: CsrCounts,
+    backoff_rows: Array,
+    weights: BackoffWeights,
+    next_rows: Array,
+    root_next_rows: Array,
+) -> Array:
+    """Return [entry_count]: direct + backoff * the probability without the oldest token.
+
+    The root's entries are 0. Unless `next_rows` [entry_count] is empty, each 0 in it becomes the
+    value without the oldest token, which at the root is `root_next_rows[token]`.
+    """
+    probabilities = np.zeros(len(weights.direct))
+    offsets, tokens, _, _ = csr
+    for row in range(1, len(backoff_rows)):
+        lower_row = backoff_rows[row]
+        start = offsets[lower_row]
+        stop = offsets[lower_row + 1]
+        for entry in range(max(0, offsets[row]), offsets[row + 1]):
+            token = tokens[entry]
+            lower_entry = search_sorted_range(tokens, start, stop, token) if lower_row else -1
+            lower_probability = probabilities[lower_entry] if lower_row else weights.root[token]
+            probabilities[entry] = weights.direct[entry] + weights.backoff[row] * lower_probability
+            if len(next_rows) and not next_rows[entry]:
+                next_rows[entry] = next_rows[lower_entry] if lower_row else root_next_rows[token]
+    return probabilities
 
 
 @inline_kernel

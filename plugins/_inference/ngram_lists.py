@@ -19,8 +19,8 @@ from harness import (
 )
 
 from .all_contexts import count_all_contexts, count_shard, make_table_batch, require_context_memory
+from .automaton import compute_probabilities
 from .links import NgramRows, match_ngrams
-from .probabilities import compute_probabilities
 
 BYTES_PER_SHARDED_CONTEXT = 40  # measured
 SLOTS_TIMES_DEPTH_PER_SHARD = 300_000
@@ -103,7 +103,9 @@ def _compute_table(
         tokens=forward.csr.tokens,
         root=weights.root,
         backoff=weights.backoff,
-        probabilities=compute_probabilities(forward, weights),
+        probabilities=compute_probabilities(
+            forward.csr, forward.backoff_rows, weights, NO_VALUES, NO_VALUES
+        ),
     )
 
 

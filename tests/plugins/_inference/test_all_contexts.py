@@ -3,7 +3,6 @@ import pytest
 from helpers import make_random_text, make_word_text
 from reference import FEATURE_NAMES, ReferenceCounts
 
-import harness
 from harness import Contexts, FeatureSet, IndexedCorpus, Registry, Vocabulary
 from harness.plugins._inference import costs
 from harness.plugins._inference.all_contexts import count_all_contexts, make_table_batch
@@ -16,13 +15,10 @@ def make_text(generator, seed):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_all_contexts_match_the_reference(seed, monkeypatch):
+def test_all_contexts_match_the_reference(seed):
     generator = np.random.default_rng(seed)
     depth = int(generator.integers(1, 7))
     text = make_text(generator, seed)
-    if seed % 2:  # rows that are divided among threads
-        monkeypatch.setattr(harness, "_MAX_SERIAL_ROWS", 0)
-        monkeypatch.setattr(harness, "_ROWS_PER_TASK", 3)
     counts = IndexedCorpus.build(text, depth)
     table, positions, next_rows = count_all_contexts(counts, depth)
     tokens = text.tokens.tolist()
