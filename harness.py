@@ -1322,8 +1322,8 @@ class LevelCounter:
         """Return the forward and the reverse counts of the empty context."""
         forward, reverse = self.count_root(NO_CHILDREN, NO_COUNTS)
         alphabet_size = max(self.trie.vocab_size, self.trie.alphabet_size)
-        forward_root = RootCounts.summarize_row(forward, self.trie.vocab_size, estimate_root)
-        return forward_root, RootCounts.summarize_row(reverse, alphabet_size, estimate_root)
+        forward_root = RootCounts(forward, self.trie.vocab_size, estimate_root)
+        return forward_root, RootCounts(reverse, alphabet_size, estimate_root)
 
 
 @borrowing_kernel
@@ -1464,25 +1464,22 @@ def estimate_smoothed_root(counts: Array) -> Array:
     return smoothed_counts / smoothed_counts.sum()
 
 
-class RootCounts(NamedTuple):
-    """What all tables of a counter share about one side of the empty context.
+@dataclass(frozen=True, eq=False)
+class RootCounts:
+    """The counts of the token on one side of the empty context, which all tables share."""
 
-    Attributes:
-        distribution: [alphabet_size].
-    """
+    csr: CsrCounts
+    alphabet_size: int
+    estimate_root: RootEstimator
 
-    mass: int
-    entropy_nats: float
-    distribution: Array
+    @cached_property
+    def mass_and_entropy(self) -> tuple[Array, Array]:
+        return _compute_mass_and_entropy(self.csr, 0)
 
-    @classmethod
-    def summarize_row(
-        cls, csr: CsrCounts, alphabet_size: int, estimate_root: RootEstimator
-    ) -> Self:
-        [mass], [entropy] = _compute_mass_and_entropy(csr, 0)
-        counts = np.bincount(csr.tokens, csr.counts, alphabet_size)
-        uniform_counts = np.ones(alphabet_size)
-        return cls(mass, entropy, estimate_root(counts if mass else uniform_counts))
+    @cached_property
+    def distribution(self) -> Array:
+        counts = np.bincount(self.csr.tokens, self.csr.counts, self.alphabet_size)
+        return self.estimate_root(counts if counts.any() else counts + 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -1509,7 +1506,7 @@ class DirectionalCounts:
     @once_property
     def _mass_and_entropy(self) -> tuple[Array, Array]:
         mass, entropy = _compute_mass_and_entropy(self.csr, 1)
-        mass[0], entropy[0], _ = self.root_counts
+        mass[:1], entropy[:1] = self.root_counts.mass_and_entropy
         return mass, entropy
 
     @property
@@ -2329,6 +2326,15 @@ class BackoffChain(Model):
         direct = np.repeat(trust / counts.mass, np.diff(counts.csr.offsets))
         direct *= counts.csr.counts
         return BackoffWeights(counts.root, direct, 1 - trust)
+
+    @staticmethod
+    def interpolate_with_uniform(
+        table: ContextTable, direct: Array, backoff: Array
+    ) -> BackoffWeights:
+        """Complete weights whose row 0, the root, backs off to the uniform distribution."""
+        csr = table.forward.csr
+        root = np.bincount(csr.tokens[: csr.offsets[1]], direct[: csr.offsets[1]], table.vocab_size)
+        return BackoffWeights(root + backoff[0] / table.vocab_size, direct, backoff)
 
     def compute_log_probs(self, batch: Batch) -> Array:
         return self.compute_weights(batch).compute_log_probs(batch)
@@ -3336,7 +3342,9 @@ for _engine_kernel in filter(is_jitted, list(globals().values())):
 # ---- Plugin registry -----------------------------------------------------------------------------
 
 _USER_PACKAGE_PREFIX = "harness_user_"
-_POSSIBLE_MARK = re.compile(rb"@[\w.]*feature\b|\b(?:plugin|feature)\s*(?:\(|as\b)")
+_find_possible_mark = cache(
+    re.compile(rb"@[\w.]*feature\b|\b(?:plugin|feature)\s*(?:\(|as\b)").search
+)
 
 
 def plugin[T](kind: str) -> Callable[[T], T]:
@@ -3628,7 +3636,7 @@ def _has_mark(path: Path, kind: PluginKind[Any]) -> bool:
         source = path.read_bytes()
     except OSError:  # for example, a dangling symbolic link
         return False
-    if not _POSSIBLE_MARK.search(source):
+    if not _find_possible_mark(source):
         return False
     try:
         return any(marked_kind == kind.name for marked_kind, _ in _parse_source(source).marks)

@@ -22,17 +22,6 @@ from .costs import BYTES_PER_CONTEXT, estimate_context_count
 from .links import NgramRows, match_ngrams
 
 
-class Shard(NamedTuple):
-    """Contexts that include their backoffs, but not their prefixes: `reverse.backoff_rows` is 0.
-
-    Attributes:
-        positions: int32 [row_count] a position in the counted text that follows each context.
-    """
-
-    table: ContextTable
-    positions: Array
-
-
 class _AllContextSelector:
     """Selects the contexts of up to `max_length` tokens below `root_children`."""
 
@@ -51,10 +40,16 @@ class _AllContextSelector:
         return part.start + children, np.zeros(len(children), np.int32)
 
 
-def count_shard(counts: IndexedCorpus, depth: int, max_length: int, root_children: slice) -> Shard:
+def count_shard(
+    counts: IndexedCorpus, depth: int, max_length: int, root_children: slice
+) -> tuple[ContextTable, Array]:
+    """Return contexts with their backoffs, but not their prefixes: `reverse.backoff_rows` is 0.
+
+    The array is int32 [row_count]: a position in the counted text that follows each context.
+    """
     selector = _AllContextSelector(counts.trie, depth, max_length, root_children)
     table = counts.count_contexts(selector)
-    return Shard(table, np.concatenate(selector.position_parts))
+    return table, np.concatenate(selector.position_parts)
 
 
 def make_table_batch(counts: IndexedCorpus, table: ContextTable) -> Batch:
@@ -71,7 +66,7 @@ def require_context_memory(counts: IndexedCorpus, max_length: int, bytes_per_con
 
 
 class FullTable(NamedTuple):
-    """Every context up to some length, with the fields of `Shard`.
+    """Every context up to some length, with the results of `count_shard`.
 
     Attributes:
         next_rows: int32 [entry_count] the row of each n-gram that is itself a context, or 0.

@@ -31,7 +31,7 @@ NO_VALUES = np.empty(0, np.int32)
 
 
 class NgramTable(NamedTuple):
-    """Contexts in order of length, with the fields that `BackoffAutomaton` and `Shard` describe."""
+    """Contexts in order of length, with the fields of `BackoffAutomaton` and `FullTable`."""
 
     depth_offsets: Array
     positions: Array

@@ -6,7 +6,7 @@ import numpy as np
 
 from harness import Array, Batch, Model, RunComponents, Text, require_memory
 
-from .layers import Network, estimate_scales
+from .layers import Network, estimate_scales, quantize_columns
 from .views import ViewSet
 
 POOL_BYTES_PER_PAIR = 12  # if every pair of a member and a token is distinct
@@ -19,6 +19,8 @@ class NetworkGate(Model):
     State:
         scales: [column_count, 2] the mean and the inverse deviation of each feature column.
         value_scales: the same for each real-valued view.
+        variable_columns: if present, the only feature columns that are inputs. A constant input
+            changes the random initial weights, and so the result.
 
     Attributes:
         adaptive_length: its `history_length` with `model.adaptive`.
@@ -45,6 +47,17 @@ class NetworkGate(Model):
             "scales": estimate_scales([column[rows - 1] for column in columns]),
             "value_scales": estimate_scales(self.views.compute_values(text, positions)),
         }
+
+    def compute_position_inputs(self, batch: Batch) -> Array:
+        """Return int8 [n, k]: the feature columns at each depth, and the views' real values."""
+        columns = list(self.components.features.compute_columns(batch).values())
+        row_inputs = quantize_columns(columns, self.state["scales"], batch.table.row_count - 1)
+        row_inputs = row_inputs[:, self.state.get("variable_columns", slice(None))]
+        row_inputs = np.pad(row_inputs, [(1, 1), (0, 0)])  # for the root, and for row -1
+        values = self.views.compute_values(batch.text, batch.positions)
+        value_scales = self.state.get("value_scales", np.empty((0, 2)))
+        value_inputs = quantize_columns(values, value_scales, len(batch))
+        return np.hstack([*row_inputs[batch.table.rows[1:]], value_inputs])
 
     def validate_views(
         self, sample: Text, text: Text, stream_bytes: int, base_bytes: int = 0

@@ -53,18 +53,11 @@ class _NodeSource(TreeSource):
 
 
 class _PositionSource(TreeSource):
-    """The feature columns at each depth, and the views' real values."""
-
     name = "features and values"
 
-    def __init__(self, gate: NetworkGate, batch: Batch) -> None:
-        columns = list(gate.components.features.compute_columns(batch).values())
-        row_inputs = quantize_columns(columns, gate.state["scales"], batch.table.row_count - 1)
-        row_inputs = np.pad(row_inputs, [(1, 1), (0, 0)])  # for the root, and for row -1
-        values = gate.views.compute_values(batch.text, batch.positions)
-        value_inputs = quantize_columns(values, gate.state["value_scales"], len(batch))
-        self._inputs = np.hstack([*row_inputs[batch.table.rows[1:]], value_inputs])
-        self.width = self._inputs.shape[1]
+    def __init__(self, inputs_by_position: Array) -> None:
+        self._inputs = inputs_by_position
+        self.width = inputs_by_position.shape[1]
 
     def encode(self, positions: slice, tile: DecisionTile, inputs: Array) -> None:
         inputs[:] = np.repeat(self._inputs[positions], np.diff(tile.offsets), axis=0)
@@ -101,7 +94,10 @@ class BatchEncoder:
             batch, config, self.priors, streams, gate.views.compute_keys(counts.text)
         )
 
-        sources: list[TreeSource] = [_NodeSource(node_inputs), _PositionSource(gate, batch)]
+        sources: list[TreeSource] = [
+            _NodeSource(node_inputs),
+            _PositionSource(gate.compute_position_inputs(batch)),
+        ]
         sources += list_ngram_sources(context)
         for stream_id in streams:
             if stream_id.pooling:

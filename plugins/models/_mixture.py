@@ -18,11 +18,9 @@ from harness import (
     Config,
     OnceCache,
     TrainingData,
-    kernel,
     map_in_threads,
     report_progress,
     require_memory,
-    vector_kernel,
 )
 
 from .._network.count_sources import (
@@ -43,10 +41,8 @@ from .._network.layers import (
     dequantize_inputs,
     map_shards,
     pad_size,
-    quantize_columns,
 )
 from .._network.training import TrainingPlan, make_training_settings, train_parameters
-from .discount import MASS, SINGLETONS, TYPES
 
 MIXTURE_SETTINGS = make_training_settings(hidden=[64, 64], epochs=3, rate=0.005)
 SHARD_SIZE = 512
@@ -56,9 +52,8 @@ MAX_DISCOUNT = 0.98  # at 1, a context with only singletons would have no mass
 MIN_DISCOUNTED_MASS = 1e-3  # avoids 0 / 0 for an absent source
 MIN_RELATIVE_LOGIT = -30
 
-INPUTS_PER_SOURCE = 4
 LOG_DIVISOR = 2.7  # brings the logarithm of a count to about unit scale
-LOG_TABLE_SIZE = 4096
+SCALED_LOGS = (INPUT_SCALE * np.log1p(np.arange(4096)) / LOG_DIVISOR + 0.5).astype(np.int8)
 MAX_ENCODED_TYPES = 1023
 TARGET_COUNT = 2  # in `MixtureInputs.counts`, after MASS and TYPES
 
@@ -89,108 +84,52 @@ class MixtureWeights(NamedTuple):
     scales: Array  # w / (m - d T)
 
 
-@kernel
-def _encode_inputs(
-    summaries: Array, target_counts: Array, columns: Array, rows: Array, output: MixtureInputs
-) -> None:
-    """Fill `output` for every source but the uniform one.
+def _encode_summaries(summaries: Array) -> Array:
+    """Return int8 [n, 4 * source_count] from `summarize_source` [source_count, 3, n].
 
-    The inputs are, for each source: whether it exists, ln(1 + m), ln T and singletons / T. Then
-    come the feature columns at each depth.
-
-    summaries: [source_count - 1, 3, n] from `summarize_source`. target_counts: [source_count - 1,
-    n]. columns: int8 [row_count - 1, column_count]. rows: [depth + 1, n].
+    A source's inputs are whether it exists, ln(1 + m), ln T and singletons / T.
     """
-    scaled_logs = np.empty(LOG_TABLE_SIZE, np.int8)
-    for count in range(LOG_TABLE_SIZE):
-        scaled_logs[count] = INPUT_SCALE * np.log1p(count) / LOG_DIVISOR + 0.5
-    for i in range(rows.shape[1]):
-        inputs = output.network_inputs[i]
-        offset = 0
-        for source in range(len(summaries)):
-            mass = summaries[source, MASS, i]
-            types = summaries[source, TYPES, i]
-            output.counts[i, MASS, source + 1] = mass
-            output.counts[i, TYPES, source + 1] = types
-            output.counts[i, TARGET_COUNT, source + 1] = target_counts[source, i]
-            if mass:
-                inputs[offset] = INPUT_SCALE
-                if mass < LOG_TABLE_SIZE:
-                    inputs[offset + 1] = scaled_logs[mass]
-                else:
-                    scaled_log = INPUT_SCALE * np.log(mass) / LOG_DIVISOR
-                    inputs[offset + 1] = min(MAX_STORED_INPUT, scaled_log)
-                inputs[offset + 2] = 2 * scaled_logs[min(types, MAX_ENCODED_TYPES) - 1]
-                inputs[offset + 3] = INPUT_SCALE * summaries[source, SINGLETONS, i] / types
-            offset += INPUTS_PER_SOURCE
-        for depth in range(1, len(rows)):
-            row = rows[depth, i]
-            if row >= 0:
-                for column in range(columns.shape[1]):
-                    inputs[offset + column] = columns[row - 1, column]
-            offset += columns.shape[1]
+    mass, types, singletons = summaries.transpose(1, 2, 0)
+    log_mass = SCALED_LOGS.take(mass, mode="clip")
+    is_large = mass >= len(SCALED_LOGS)
+    log_mass[is_large] = np.minimum(
+        INPUT_SCALE * np.log(mass[is_large]) / LOG_DIVISOR, MAX_STORED_INPUT
+    )
+    log_types = 2 * SCALED_LOGS[types.clip(1, MAX_ENCODED_TYPES) - 1]
+    singleton_shares = INPUT_SCALE * singletons // types.clip(1)
+    inputs = [INPUT_SCALE * (mass > 0), log_mass, log_types, singleton_shares]
+    return np.stack(inputs, axis=-1, dtype=np.int8, casting="unsafe").reshape(len(mass), -1)
 
 
-@kernel
 def _decode_outputs(outputs: Array, mass: Array) -> tuple[Array, Array]:
     """Return the weights and the discounts, each shaped like `mass` [source_count, n].
 
     outputs: [2 * source_count or more, n] the logits of the weights, and then of the discounts.
     """
-    source_count, position_count = mass.shape
-    weights = np.zeros(mass.shape, outputs.dtype)
-    discounts = np.zeros(mass.shape, outputs.dtype)
-    to_float = outputs.dtype.type
-    for i in range(position_count):
-        max_logit = outputs[0, i]
-        for source in range(1, source_count):
-            max_logit = max(max_logit, outputs[source, i] if mass[source, i] else max_logit)
-        total = 0.0
-        for source in range(source_count):
-            if mass[source, i]:
-                relative_logit = max(outputs[source, i] - max_logit, to_float(MIN_RELATIVE_LOGIT))
-                weights[source, i] = np.exp(relative_logit)
-                total += weights[source, i]
-                inverse_odds = np.exp(to_float(-2) * outputs[source_count + source, i])
-                discounts[source, i] = MAX_DISCOUNT / (1 + inverse_odds)
-        for source in range(source_count):
-            weights[source, i] /= total
-    return weights, discounts
+    is_present = mass > 0
+    logits = np.where(is_present, outputs[: len(mass)], -np.inf)
+    weights = is_present * np.exp(np.maximum(logits - logits.max(axis=0), MIN_RELATIVE_LOGIT))
+    discounts = MAX_DISCOUNT / 2 * (1 + np.tanh(outputs[len(mass) : 2 * len(mass)]))
+    return weights / weights.sum(axis=0), discounts
 
 
-@vector_kernel
-def _compute_loss(outputs: Array, counts: Array, output_gradients: Array) -> float:
-    """Return -sum(ln q), and write its gradient with respect to `outputs`.
+def _compute_loss(outputs: Array, counts: Array) -> tuple[float, Array]:
+    """Return -sum(ln q), and its gradient with respect to `outputs`.
 
-    counts: [3, source_count, n], as in `MixtureInputs`. output_gradients: shaped like `outputs`.
+    counts: [3, source_count, n], as in `MixtureInputs`.
     """
-    mass = counts[MASS]
-    types = counts[TYPES]
-    target_counts = counts[TARGET_COUNT]
+    mass, types, target_counts = counts
     weights, discounts = _decode_outputs(outputs, mass)
-    source_count, position_count = mass.shape
-    inverse_masses = np.empty_like(weights)
-    shares = np.empty_like(weights)  # each source's probability of the target
-    probabilities = np.zeros(position_count, np.float32)
-    for source in range(source_count):
-        for i in range(position_count):
-            discounted_mass = mass[source, i] - discounts[source, i] * types[source, i]
-            inverse_masses[source, i] = 1 / max(discounted_mass, np.float32(MIN_DISCOUNTED_MASS))
-            discounted_count = max(target_counts[source, i] - discounts[source, i], np.float32(0))
-            shares[source, i] = discounted_count * inverse_masses[source, i]
-            probabilities[i] += weights[source, i] * shares[source, i]
-    for source in range(source_count):
-        for i in range(position_count):
-            relative_weight = weights[source, i] / probabilities[i]
-            output_gradients[source, i] = weights[source, i] - relative_weight * shares[source, i]
-            slope = (target_counts[source, i] > 0) - shares[source, i] * types[source, i]
-            discount_gradient = relative_weight * slope * inverse_masses[source, i]
-            logit_slope = 2 * discounts[source, i] * (1 - discounts[source, i] / MAX_DISCOUNT)
-            output_gradients[source_count + source, i] = discount_gradient * logit_slope
-    loss = 0.0
-    for probability in probabilities:
-        loss -= np.log(probability)
-    return loss
+    inverse_masses = 1 / np.maximum(mass - discounts * types, MIN_DISCOUNTED_MASS)
+    shares = np.maximum(target_counts - discounts, 0) * inverse_masses  # of the target, by source
+    probabilities = (weights * shares).sum(axis=0)
+    relative_weights = weights / probabilities
+    discount_slopes = ((target_counts > 0) - shares * types) * inverse_masses
+    logit_slopes = 2 * discounts * (1 - discounts / MAX_DISCOUNT)
+    gradients = np.zeros_like(outputs)
+    gradients[: len(mass)] = weights - relative_weights * shares
+    gradients[len(mass) : 2 * len(mass)] = relative_weights * discount_slopes * logit_slopes
+    return -float(np.log(probabilities).sum(dtype=float)), gradients
 
 
 def collect_examples[T: tuple[Array, ...]](
@@ -226,8 +165,6 @@ class Mixture(NetworkGate):
     """The base of the `mlp` and `product` gates.
 
     State:
-        variable_columns: the columns that are inputs, if any is constant. A constant input would
-            change the random initial weights, and so the result.
         mixture: the network's parameters.
     """
 
@@ -251,38 +188,20 @@ class Mixture(NetworkGate):
             sources += batch.cache.get(make_adaptive_sources, make_all, list(scored_streams))
         return sources
 
-    def _quantize_columns(self, batch: Batch) -> Array:
-        """Return the standardised feature columns as int8 [row_count - 1, column_count]."""
-        columns = list(self.components.features.compute_columns(batch).values())
-        quantized = quantize_columns(columns, self.state["scales"], batch.table.row_count - 1)
-        if "variable_columns" in self.state:
-            return quantized.take(self.state["variable_columns"], axis=1)
-        return quantized
-
     def compute_inputs(self, batch: Batch) -> MixtureInputs:
         sources = self.get_sources(batch)
         summaries = np.array([summarize_source(source) for source in sources])
         targets = batch.targets[:, None]
-        target_counts = np.empty((len(sources), len(batch)), np.int32)
-        for index, source in enumerate(sources):
-            counts, _ = gather_counts(source, source.find_candidate_entries(targets))
-            target_counts[index] = counts[:, 0]
-        columns = self._quantize_columns(batch)
-
-        values = self.views.compute_values(batch.text, batch.positions)
-        value_offset = INPUTS_PER_SOURCE * len(sources) + batch.depth * columns.shape[1]
-        input_count = value_offset + len(values)
-        inputs = MixtureInputs(
-            network_inputs=np.zeros((len(batch), pad_size(input_count)), np.int8),
-            counts=np.empty((len(batch), 3, len(sources) + 1), np.float32),
-        )
+        counts = np.empty((len(batch), 3, len(sources) + 1), np.float32)
         vocab_size = batch.text.vocabulary.size
-        inputs.counts[:, :, 0] = (vocab_size, vocab_size, 1)  # the uniform source
-        _encode_inputs(summaries, target_counts, columns, batch.table.rows, inputs)
-        if values:
-            quantized_values = quantize_columns(values, self.state["value_scales"], len(batch))
-            inputs.network_inputs[:, value_offset:input_count] = quantized_values
-        return inputs
+        counts[:, :, 0] = (vocab_size, vocab_size, 1)  # the uniform source
+        counts[:, :TARGET_COUNT, 1:] = summaries[:, :TARGET_COUNT].T
+        for index, source in enumerate(sources, 1):
+            target_counts, _ = gather_counts(source, source.find_candidate_entries(targets))
+            counts[:, TARGET_COUNT, index] = target_counts[:, 0]
+        inputs = np.hstack([_encode_summaries(summaries), self.compute_position_inputs(batch)])
+        padding = pad_size(inputs.shape[1]) - inputs.shape[1]
+        return MixtureInputs(np.pad(inputs, [(0, 0), (0, padding)]), counts)
 
     def _make_network(self, inputs: MixtureInputs) -> Network:
         input_count = inputs.network_inputs.shape[1]
@@ -297,8 +216,7 @@ class Mixture(NetworkGate):
         network_inputs = dequantize_inputs(inputs.network_inputs, examples)
         activations = network.run_forward(parameters, network_inputs)
         counts = np.ascontiguousarray(inputs.counts.take(examples, axis=0).transpose(1, 2, 0))
-        output_gradients = np.zeros_like(activations[-1])
-        loss = _compute_loss(activations[-1], counts, output_gradients)
+        loss, output_gradients = _compute_loss(activations[-1], counts)
         if gradient is not None:
             network.run_backward(parameters, activations, output_gradients, gradient)
         return loss

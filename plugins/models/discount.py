@@ -32,8 +32,6 @@ from harness import (
     plugin,
 )
 
-from ._root import interpolate_with_uniform
-
 # The gate's values. A discount for larger counts is twice its sigmoid.
 VALUE_NAMES = (
     "trust",
@@ -397,7 +395,7 @@ class DiscountGate(BackoffChain):
             backoff[rows] = 1 - values[TRUST]
 
         map_feature_rows(fill_rows, table)
-        return interpolate_with_uniform(table, direct, backoff)
+        return self.interpolate_with_uniform(table, direct, backoff)
 
     def coefficients(self) -> dict[str, Any]:
         """`theta` and `effects` are those of trust. `value_theta` has all six linear functions."""

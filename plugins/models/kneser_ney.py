@@ -19,8 +19,6 @@ from harness import (
     plugin,
 )
 
-from ._root import interpolate_with_uniform
-
 FALLBACK_DISCOUNTS = (0.5, 1.0, 1.5)  # KenLM's --discount_fallback
 DISCOUNT_COUNT = len(FALLBACK_DISCOUNTS)  # for counts of 1, 2, and 3 or more
 OVERFLOW_BIN = DISCOUNT_COUNT + 2
@@ -124,4 +122,4 @@ class KneserNey(BackoffChain):
         csr = table.forward.csr
         discounts = self.state["discounts"].reshape(batch.depth + 1, DISCOUNT_COUNT)
         direct, backoff = _apply_discounts(csr, table.depth, discounts)
-        return interpolate_with_uniform(table, direct, backoff)
+        return self.interpolate_with_uniform(table, direct, backoff)

@@ -24,7 +24,7 @@ from harness import (
 )
 
 from .._inference.top_k import rank_top_k
-from .._network.count_sources import gather_counts
+from .._network.count_sources import MASS, gather_counts
 from .._network.layers import (
     INPUT_SCALE,
     MAX_STORED_INPUT,
@@ -35,7 +35,6 @@ from .._network.layers import (
 )
 from .._network.training import make_training_settings, train_parameters
 from ._mixture import MIXTURE_SETTINGS, Mixture, collect_examples
-from .discount import MASS
 
 MAX_VOCABULARY_SIZE = 10_000  # finding the candidates visits every token at every position
 PROBABILITIES_PER_CHUNK = 4_000_000
