@@ -4953,41 +4953,6 @@ class PluginGroup(click.Group):
         return command
 
 
-def print_result(output: str | bytes, ends_line: bool = True) -> None:
-    """Erase the progress bar, if any, and print `output` to standard output."""
-    for handler in log.handlers:
-        if isinstance(handler, ConsoleHandler):
-            handler.erase_progress()
-    try:
-        click.echo(output, nl=ends_line)
-    except OSError as error:
-        error.filename = "standard output"
-        raise
-
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
-
-overrides_option = click.option(
-    "--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Set a key."
-)
-
-
-@click.group(cls=PluginGroup, kind=COMMAND)
-@click.version_option(__version__)
-def cli() -> None:
-    """Count-based models that people can read."""
-
-
-@cli.command("run")
-@click.argument("config")
-@overrides_option
-@json_option
-def run_command(config: str, overrides: list[str], as_json: bool) -> None:
-    """Fit and score every cell of a config."""
-    results = run(config, overrides)
-    print_result(json.dumps(results, indent=1) if as_json else format_score_table(results))
-
-
 class ConsoleHandler(logging.StreamHandler[Any]):
     """Prints notices and warnings to standard error, and progress once a job has run for long."""
 
@@ -5024,10 +4989,61 @@ class _CompilationListener(numba_event.Listener):  # type: ignore[misc]
         pass
 
 
-def _format_error(error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}"
-    return str(error) or "out of memory"
+class _ConsoleGroup(PluginGroup):
+    """The top command, which prints the log, and one line for an error."""
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        handler = load_extension(ConsoleHandler)()
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        log.propagate = False
+        try:
+            with numba_event.install_listener("numba:compile", _CompilationListener()):
+                return super().main(*args, **kwargs)
+        except (HarnessError, OSError, MemoryError) as error:
+            message = str(error) or "out of memory"
+            if isinstance(error, OSError) and error.filename:
+                message = f"{error.filename}: {error.strerror}"
+            log.error("error: %s", message)
+            sys.exit(_INVALID_INPUT_STATUS)
+        finally:
+            handler.erase_progress()
+            log.removeHandler(handler)
+
+
+def print_result(output: str | bytes, ends_line: bool = True) -> None:
+    """Erase the progress bar, if any, and print `output` to standard output."""
+    for handler in log.handlers:
+        if isinstance(handler, ConsoleHandler):
+            handler.erase_progress()
+    try:
+        click.echo(output, nl=ends_line)
+    except OSError as error:
+        error.filename = "standard output"
+        raise
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+
+overrides_option = click.option(
+    "--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Set a key."
+)
+
+
+@click.group(cls=_ConsoleGroup, kind=COMMAND)
+@click.version_option(__version__)
+def cli() -> None:
+    """Count-based models that people can read."""
+
+
+@cli.command("run")
+@click.argument("config")
+@overrides_option
+@json_option
+def run_command(config: str, overrides: list[str], as_json: bool) -> None:
+    """Fit and score every cell of a config."""
+    results = run(config, overrides)
+    print_result(json.dumps(results, indent=1) if as_json else format_score_table(results))
 
 
 def main() -> None:
@@ -5035,19 +5051,8 @@ def main() -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for a kernel
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a console that is not UTF-8
-    handler = load_extension(ConsoleHandler)()
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False
-    numba_event.register("numba:compile", _CompilationListener())
     gc.freeze()  # the libraries' objects live until exit, so the collector can skip them
-    try:
-        cli(prog_name="harness")
-    except (HarnessError, OSError, MemoryError) as error:
-        log.error("error: %s", _format_error(error))
-        sys.exit(_INVALID_INPUT_STATUS)
-    finally:
-        handler.erase_progress()
+    cli(prog_name="harness")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,14 @@
 import json
+import logging
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from helpers import HARNESS_COMMAND, ROOT, make_prose
+
+import harness
 
 
 @pytest.fixture(autouse=True)
@@ -35,8 +39,24 @@ def read_expected(data_directory):
 
 
 @pytest.fixture
-def run_cli():
-    """Return a function that runs the command line in a subprocess and checks its exit status."""
+def run_cli(monkeypatch):
+    """Return a function that runs the command line in this process and checks its exit status."""
+
+    def run_command(*arguments, status=0, input=None):
+        arguments = list(map(str, arguments))
+        with monkeypatch.context() as patch:
+            patch.setattr(harness.log, "propagate", True)  # restored after the command
+            result = CliRunner().invoke(harness.cli, arguments, input, catch_exceptions=False)
+            harness.log.setLevel(logging.NOTSET)
+        assert result.exit_code == status, result.stderr
+        return result
+
+    return run_command
+
+
+@pytest.fixture
+def run_process():
+    """Like `run_cli`, in a new process, for a test of which the process is the subject."""
 
     def run_command(*arguments, status=0, env=None, **options):
         process = subprocess.run(

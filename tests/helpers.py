@@ -7,6 +7,7 @@ import sys
 import textwrap
 import time
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ ROOT = Path(__file__).resolve().parent.parent
 STORED = ROOT / "tests" / "stored"
 HARNESS_COMMAND = [sys.executable, str(ROOT / "harness.py")]
 TIMEOUT_SECONDS = 120
+FLOAT32_TOLERANCE = 1e-5  # BLAS rounds a network's output differently at the edge of a matrix
 
 VIEW_NAMES = ["word", "previous_words", "column", "skips", "shapes", "punctuation", "openings"]
 ALL_VIEWS = f"model.views={VIEW_NAMES}"
@@ -46,7 +48,12 @@ TWO_FILES = "corpus={train='corpus.txt',heldout='heldout.txt'}"
 FEATURE_GRID = "grid={'model.depth'=[1,2,3],'model.features'=[['r'],['r','mine']]}"
 PROSE = "The cat sat on a mat and the dog ate café food, then ran home. Why? No one knows"
 
-for_each_gate = pytest.mark.parametrize("gate", GATES.values(), ids=GATES)
+QUICK_GATES = ("linear", "discount", "adaptive product", "adaptive tree")  # product includes mlp
+GATE_MARKS = {name: () if name in QUICK_GATES else pytest.mark.slow for name in GATES}
+
+for_each_gate = pytest.mark.parametrize(
+    "gate", [pytest.param(GATES[name], id=name, marks=GATE_MARKS[name]) for name in GATES]
+)
 
 
 def make_prose(length, seed=0):
@@ -106,6 +113,14 @@ def compute_perplexity(*overrides):
 
 def fit_model(*overrides):
     return LanguageModel.fit("small.toml", overrides)
+
+
+@cache
+def get_shared_model(*overrides):
+    """Like `fit_model`, once in each process, for tests that change neither it nor its corpus."""
+    return LanguageModel.fit(
+        {"corpus": {"text": make_prose(6_000)}, "model": {"depth": 3}}, overrides
+    )
 
 
 def get_figures(results):

@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 from helpers import HARNESS_COMMAND, ROOT, make_prose, write_file
 
+pytestmark = pytest.mark.slow
+
 # A block whose first line is `# PATH.py` is a file to create. benchmarks.md takes hours to run.
 CODE_BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 FILE_COMMENT = re.compile(r"# (\S+\.py)\n")

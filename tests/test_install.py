@@ -20,6 +20,7 @@ def run_python(*arguments, **options):
     return process.stdout
 
 
+@pytest.mark.slow
 def test_wheel_has_one_import_name_and_runs_the_quickstart():
     pytest.importorskip("hatchling", reason='pip install ".[test]"')
     run_python("-m", "hatchling", "build", "-t", "wheel", "-d", Path("dist").absolute(), cwd=ROOT)
@@ -44,6 +45,7 @@ def test_wheel_has_one_import_name_and_runs_the_quickstart():
     assert "fan_out" in run_installed("run", "small.toml", "--set", "model.features=fan_out")
 
 
+@pytest.mark.slow
 def test_engine_and_features_run_without_plugins():
     shutil.copytree(ROOT / "features", "alone/features")
     shutil.copy(ROOT / "harness.py", "alone")

@@ -15,7 +15,7 @@ from harness.plugins.validate import read_catalog, read_sidecar
 PUBLISHED = ROOT / "configs" / "published.toml"
 KNESER_NEY = ROOT / "configs" / "kneser_ney.toml"
 
-pytestmark = pytest.mark.usefixtures("data_directory")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("data_directory")]
 
 
 def test_published_table_is_reproduced(read_expected):

@@ -32,9 +32,9 @@ def test_oracle_is_labelled(run_cli):
     assert "oracle (oracle: sees the answer)" in output
 
 
-def test_progress_is_a_line_without_a_terminal(run_cli):
+def test_progress_is_a_line_without_a_terminal(run_process):
     write_file("plugins/count.py", SLOW_COMMAND)
-    process = run_cli("count")
+    process = run_process("count")
     assert "counting sheep: " in process.stderr
     assert "True" not in process.stdout
 

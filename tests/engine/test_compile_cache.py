@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, copy_project, run_cell, write_feature, write_file
 
+pytestmark = pytest.mark.slow
+
 HELPER = """
     import numba
     MODULUS = {constant}
@@ -61,12 +63,14 @@ EDITS = [{}, {"callee": 3}, {"constant": 5}, {"table": "0 9"}, {}]
 
 
 @pytest.mark.parametrize("import_lines", [RELATIVE_IMPORT, ABSOLUTE_IMPORT], ids=["rel", "abs"])
-def test_edits_to_callees_constants_and_data_reach_the_next_process(run_cli, import_lines):
+def test_edits_to_callees_constants_and_data_reach_the_next_process(run_process, import_lines):
     for edit in EDITS:
         write_compiled_feature(import_lines, **edit)
-        process = run_cli("run", "small.toml", "--set=model.features=mine", "--json", "--out=out")
+        process = run_process(
+            "run", "small.toml", "--set=model.features=mine", "--json", "--out=out"
+        )
         assert json.loads(process.stdout)[0]["theta"] == compute_expected_theta(**edit)
-    assert "compiling" not in run_cli("run", "small.toml", "--set=model.features=mine").stderr
+    assert "compiling" not in run_process("run", "small.toml", "--set=model.features=mine").stderr
 
 
 @pytest.mark.parametrize("import_lines", [RELATIVE_IMPORT, ABSOLUTE_IMPORT], ids=["rel", "abs"])
@@ -78,12 +82,12 @@ def test_edits_reach_the_next_run_in_one_process(import_lines, monkeypatch):
         assert run_cell("model.features=mine")["theta"] == compute_expected_theta(**edit)
 
 
-def test_importing_a_feature_by_hand_does_not_break_later_runs(run_cli):
+def test_importing_a_feature_by_hand_does_not_break_later_runs(run_process):
     write_compiled_feature(ABSOLUTE_IMPORT)
     script = "import sys; sys.path.append('features'); import mine; mine.apply_loop({})"
     read_only_array = "mine.np.broadcast_to(mine.np.arange(3), 3)"
     run_python(script.format(read_only_array))
-    process = run_cli("run", "small.toml", "--set=model.features=mine", "--json")
+    process = run_process("run", "small.toml", "--set=model.features=mine", "--json")
     assert json.loads(process.stdout)[0]["theta"] == compute_expected_theta()
     run_python(script.format(read_only_array))
 
@@ -115,15 +119,15 @@ def test_truncated_cache_is_rebuilt(suffix, length):
     assert run_python(KERNEL_SCRIPT, NUMBA_CACHE_DIR="cache") == ["2", "1"]
 
 
-def test_truncated_cache_of_a_user_function_is_rebuilt(run_cli):
+def test_truncated_cache_of_a_user_function_is_rebuilt(run_process):
     write_compiled_feature(RELATIVE_IMPORT)
     arguments = ["run", "small.toml", "--set=model.features=mine"]
-    expected = run_cli(*arguments).stdout
+    expected = run_process(*arguments).stdout
     cache_files = list(Path(os.environ.get("NUMBA_CACHE_DIR", "features")).rglob("*apply_loop*"))
     assert cache_files
     for path in cache_files:
         path.write_bytes(b"")
-    assert run_cli(*arguments).stdout == expected
+    assert run_process(*arguments).stdout == expected
 
 
 def test_kernels_run_uncached_when_no_directory_is_writable():

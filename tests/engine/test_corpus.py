@@ -231,13 +231,15 @@ def test_other_binary_files_are_not_taken_for_an_encoding():
         run_cell("corpus.path=image.png")
 
 
-def test_standard_input_and_pipes_are_read(run_cli):
+def test_standard_input_and_pipes_are_read(run_process):
     expected = run_cell()["heldout"]
     for path in ("-", "/dev/stdin"):
-        process = run_cli("run", "small.toml", f"--set=corpus.path={path}", "--json", input=TEXT)
+        process = run_process(
+            "run", "small.toml", f"--set=corpus.path={path}", "--json", input=TEXT
+        )
         assert json.loads(process.stdout)[0]["heldout"] == expected
     grid = "--set=grid={'corpus.unit'=['char','word']}"
-    process = run_cli("run", "small.toml", "--set=corpus.path=-", grid, input=TEXT, status=2)
+    process = run_process("run", "small.toml", "--set=corpus.path=-", grid, input=TEXT, status=2)
     assert "would be read 2 times" in process.stderr
 
 

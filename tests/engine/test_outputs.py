@@ -87,13 +87,13 @@ def test_failed_write_keeps_the_old_file():
     assert [path.read_text() for path in Path("out").iterdir()] == ["old"]
 
 
-def test_write_error_names_the_path(run_cli):
-    run_cli("run", "small.toml")  # fills the compile cache
+def test_write_error_names_the_path(run_process):
+    run_process("run", "small.toml")  # fills the compile cache
 
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (2_000, 2_000))
 
-    process = run_cli("run", "small.toml", "--out=out", status=2, preexec_fn=limit_file_size)
+    process = run_process("run", "small.toml", "--out=out", status=2, preexec_fn=limit_file_size)
     assert "error: cannot write out/cells/" in process.stderr
     assert not list(Path("out").rglob("*.partial"))
 

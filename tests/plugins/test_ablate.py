@@ -45,6 +45,7 @@ def test_views_can_be_ablated():
     assert trials == {("skips.2_3", "view", "left out"), ("word", "view", "added")}
 
 
+@pytest.mark.slow
 def test_noise_rarely_gets_a_verdict():
     names = [f"noise{seed}" for seed in range(60)]
     for seed, name in enumerate(names):

@@ -102,7 +102,7 @@ def test_kenlm_agrees_on_the_output_of_tokenize(unit, depth, run_cli):
 
 
 def test_only_backoff_chains_can_be_exported():
-    with pytest.raises(HarnessError, match="mlp is not a backoff chain"):
+    with pytest.raises(HarnessError, match="ARPA needs a backoff chain, and mlp is not one"):
         export_arpa(fit_model(*MLP), "model.arpa")
 
 

@@ -8,6 +8,8 @@ import pytest
 from harness import HarnessError
 from harness.plugins.extract import extract_activations
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("sae_lens", reason='pip install ".[extract]"')
 
 MODEL = "openai-community/gpt2"

@@ -2,7 +2,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
-from helpers import fit_model, for_each_gate, write_file
+from helpers import fit_model, for_each_gate, get_shared_model, write_file
 
 from harness.plugins.generate import generate
 from harness.plugins.model import LanguageModel
@@ -29,7 +29,7 @@ def test_generation_is_seeded_and_equal_for_both_backends(unit, run_cli):
 @for_each_gate
 @pytest.mark.parametrize("unit", ["char", "word"])
 def test_each_token_inverts_the_cdf_of_its_distribution(gate, unit):
-    language_model = fit_model(*gate, f"corpus.unit={unit}")
+    language_model = get_shared_model(*gate, f"corpus.unit={unit}")
     tokens = generate(language_model, length=30, seed=4)
     for index, uniform_sample in enumerate(np.random.default_rng(4).random(30)):
         distribution = language_model.next_distribution(language_model.decode(tokens[:index]))

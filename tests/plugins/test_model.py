@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import (
+    FLOAT32_TOLERANCE,
     GATES,
     MLP,
     ROOT,
@@ -15,6 +16,7 @@ from helpers import (
     TWO_FILES,
     fit_model,
     for_each_gate,
+    get_shared_model,
     make_prose,
     run_cell,
     write_feature,
@@ -37,10 +39,10 @@ def test_loaded_model_gives_the_perplexity_of_its_run(run_cli, gate):
     assert language_model.decode(generate(language_model, "ran hom", 1, temperature=0)) == "e"
 
 
-@pytest.mark.parametrize("name", ["linear", "product"])
+@pytest.mark.parametrize("name", ["linear-1", "product-1", "discount-2", "mlp-2", "tree-2"])
 def test_released_model_file_opens_without_warnings(name, caplog):
-    language_model = LanguageModel.load(STORED / f"{name}-1.bin")
-    expected = json.loads((STORED / "log_probs.json").read_text())[name]
+    language_model = LanguageModel.load(STORED / f"{name}.bin")
+    expected = json.loads((STORED / "log_probs.json").read_text())[name.partition("-")[0]]
     assert language_model.log_probs("The cat ran home.") == pytest.approx(expected, abs=1e-4)
     assert not caplog.text
 
@@ -107,11 +109,11 @@ def test_probe_is_compared_although_no_file_changed(monkeypatch):
 @for_each_gate
 @pytest.mark.parametrize("unit", ["char", "word"])
 def test_encoded_texts_are_independent(gate, unit):
-    language_model = fit_model(*gate, f"corpus.unit={unit}")
+    language_model = get_shared_model(*gate, f"corpus.unit={unit}")
     texts = [make_prose(80, 1), "", "zebra Why?\nzebra Why?", make_prose(80, 1), "\n", "The"]
     expected = np.concatenate([language_model.log_probs(text) for text in texts])
     actual = language_model.log_probs(language_model.encode(texts))
-    assert actual == pytest.approx(expected, abs=1e-6)
+    assert actual == pytest.approx(expected, abs=FLOAT32_TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ["discount", "adaptive tree"])
@@ -156,7 +158,7 @@ def test_user_view_does_not_see_an_earlier_text():
     ],
 )
 def test_token_sequence_is_one_text(unit, tokens, text):
-    language_model = fit_model(f"corpus.unit={unit}")
+    language_model = get_shared_model(f"corpus.unit={unit}")
     for predict in (language_model.next_distribution, language_model.log_probs):
         assert np.array_equal(predict(tokens), predict(text))
 
@@ -194,4 +196,4 @@ def test_tokenizer_outputs_are_accepted():
 )
 def test_unreadable_context_raises_harness_error(unit, context):
     with pytest.raises(HarnessError):
-        fit_model(f"corpus.unit={unit}").next_distribution(context)
+        get_shared_model(f"corpus.unit={unit}").next_distribution(context)

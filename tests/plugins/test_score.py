@@ -12,6 +12,7 @@ from helpers import (
     TIMEOUT_SECONDS,
     fit_model,
     for_each_gate,
+    get_shared_model,
     make_prose,
     start_cli,
     write_file,
@@ -30,7 +31,7 @@ def write_records(path, texts):
 @for_each_unit
 def test_token_rows_sum_to_the_file_row(unit):
     write_file("text.txt", "The cat\n\nsat on a café")
-    language_model = fit_model(f"corpus.unit={unit}")
+    language_model = get_shared_model(f"corpus.unit={unit}")
     [file_row] = score_files(language_model, ["text.txt"], skip=2)
     token_rows = score_files(language_model, ["text.txt"], "token", skip=2)
     log_prob = sum(row["log_prob"] for row in token_rows)
@@ -42,7 +43,7 @@ def test_token_rows_sum_to_the_file_row(unit):
 @for_each_gate
 @for_each_unit
 def test_each_line_is_scored_alone(gate, unit):
-    language_model = fit_model(*gate, f"corpus.unit={unit}")
+    language_model = get_shared_model(*gate, f"corpus.unit={unit}")
     line = "No zebra sat on a dog"
     write_file("text.txt", "\n".join([line, line, "", "Why?", line, line]))
     rows = score_files(language_model, ["text.txt"], "line")
@@ -54,7 +55,7 @@ def test_each_line_is_scored_alone(gate, unit):
 @for_each_unit
 @pytest.mark.parametrize("content", ["\n", "\nThe\n\n\n"])
 def test_blank_line_is_an_empty_sentence(unit, content):
-    language_model = fit_model(f"corpus.unit={unit}")
+    language_model = get_shared_model(f"corpus.unit={unit}")
     write_file("text.txt", content)
     rows = score_files(language_model, ["text.txt"], "line")
     newline_id = language_model.vocabulary.ids[ord("\n") if unit == "byte" else "\n"]
@@ -66,7 +67,7 @@ def test_blank_line_is_an_empty_sentence(unit, content):
 
 @for_each_unit
 def test_empty_file_has_a_row_without_tokens(unit, run_cli):
-    fit_model(f"corpus.unit={unit}").save("model.bin")
+    get_shared_model(f"corpus.unit={unit}").save("model.bin")
     write_file("texts/a.txt", "")
     write_file("texts/b.txt", "The cat")
     empty_row, other_row = json.loads(run_cli("score", "model.bin", "texts", "--json").stdout)
@@ -82,7 +83,7 @@ def list_log_probs(language_model, path, by):
 @for_each_gate
 @for_each_unit
 def test_chunks_do_not_change_the_scores(gate, unit, monkeypatch):
-    language_model = fit_model(*gate, f"corpus.unit={unit}")
+    language_model = get_shared_model(*gate, f"corpus.unit={unit}")
     text = "\ufeff" * (unit != "byte") + make_prose(900, 1).replace("\n", "\r\n") + "e\u0301" * 99
     write_file("text.txt", text)
     write_records("text.jsonl", [make_prose(150, seed) for seed in range(6)])
@@ -94,6 +95,7 @@ def test_chunks_do_not_change_the_scores(gate, unit, monkeypatch):
         assert list_log_probs(language_model, *case) == pytest.approx(log_probs, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adaptive tree", "adaptive mlp"])
 def test_dropped_history_does_not_change_adaptive_scores(name, monkeypatch):
     language_model = fit_model(*GATES[name], "model.views=word")
@@ -126,7 +128,7 @@ def test_rows_arrive_before_the_input_ends():
 
 @for_each_unit
 def test_printed_token_rows_equal_those_of_the_api(unit, run_cli):
-    language_model = fit_model(f"corpus.unit={unit}")
+    language_model = get_shared_model(f"corpus.unit={unit}")
     language_model.save("model.bin")
     write_file('a"é.txt', "The café\n\nzebra")
     rows = score_files(language_model, ['a"é.txt'], "token")

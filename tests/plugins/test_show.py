@@ -44,14 +44,14 @@ def test_example_counts_match_every_stored_score(method):
         assert len(examples["misses"]) == firing_count - round(hit_count)
 
 
-def test_command_prints_the_program_and_its_examples(run_cli):
+def test_command_prints_the_program_and_its_examples(run_cli, run_process):
     write_activations()
     learn_programs(out="out")
     output = run_cli("show", "out", 3).stdout
     assert "def predict" in output
     assert ["[[ The]]" in line for line in parse_examples(output)["hits"]] == [True] * 5
     assert "dead" in run_cli("show", "out", 16, status=2).stderr
-    legacy_output = run_cli("show", "out", 9, env={"PYTHONIOENCODING": "cp1252"}).stdout
+    legacy_output = run_process("show", "out", 9, env={"PYTHONIOENCODING": "cp1252"}).stdout
     assert "\\ufffd#9" in legacy_output
 
 

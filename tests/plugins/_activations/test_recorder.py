@@ -115,6 +115,7 @@ def assert_extract_matches(sae, directory="sae"):
     return expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "dtype", "metadata"),
     [
@@ -130,6 +131,7 @@ def test_models_match_sae_lens(architecture, dtype, metadata):
     assert_extract_matches(save_sae("blocks.1.hook_resid_post", **metadata))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hook_name", "options"),
     [

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from helpers import MLP, fit_model, for_each_gate, make_prose, write_file
+from helpers import MLP, fit_model, for_each_gate, get_shared_model, make_prose, write_file
 
 from harness import HarnessError
 from harness.plugins.arpa import export_arpa
@@ -37,7 +37,7 @@ def advance_through(language_model, tokens, bos=True):
 @for_each_gate
 @pytest.mark.parametrize("unit", ["char", "byte", "word"])
 def test_all_ways_of_scoring_agree(gate, unit):
-    language_model = fit_model(*gate, f"corpus.unit={unit}")
+    language_model = get_shared_model(*gate, f"corpus.unit={unit}")
     totals = language_model.score_texts(TEXTS)
     for index, text in enumerate(TEXTS):
         expected = language_model.log_probs(text)
@@ -49,7 +49,7 @@ def test_all_ways_of_scoring_agree(gate, unit):
 
 @for_each_gate
 def test_markers_can_be_left_out(gate):
-    language_model = fit_model(*gate, "corpus.unit=word")
+    language_model = get_shared_model(*gate, "corpus.unit=word")
     texts = ["on a mat", "", "The dog"]
     for bos in (True, False):
         for eos in (True, False):
@@ -77,7 +77,7 @@ def test_sentence_scores_equal_kenlm(backend, bos, eos):
 @for_each_gate
 @pytest.mark.parametrize("unit", ["char", "byte", "word"])
 def test_top_tokens_are_sorted_and_can_be_fed_back(gate, unit):
-    language_model = fit_model(*gate, f"corpus.unit={unit}")
+    language_model = get_shared_model(*gate, f"corpus.unit={unit}")
     _, state = advance_through(language_model, list_tokens(0, unit)[:3])
     tokens, log_probs = zip(*language_model.get_top_tokens(state, k=1_000), strict=True)
     assert np.exp(log_probs).sum() == pytest.approx(1, abs=1e-5)

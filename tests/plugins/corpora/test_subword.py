@@ -104,6 +104,7 @@ def test_invalid_tokenizer_is_reported(content):
         run_cell(SUBWORD)
 
 
+@pytest.mark.slow
 def test_gpt2_distribution_covers_its_whole_vocabulary(data_directory):
     language_model = fit_model("corpus.tokenizer=openai-community/gpt2")
     distribution = language_model.next_distribution("Why? No one")

@@ -57,6 +57,7 @@ def test_source_gives_the_reported_f1(activations, method):
         assert [0, *program["f1_after_each_pick"]][-1] == program["train_f1"]
 
 
+@pytest.mark.slow
 @for_each_method
 def test_gpt2_source_gives_the_reported_f1(data_directory, method):
     shard_path = data_directory / "gpt2_layer6_activations.npz"

@@ -2,11 +2,14 @@
 
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import (
+    FLOAT32_TOLERANCE,
+    GATE_MARKS,
     GATES,
     MLP,
     PRODUCT,
@@ -16,6 +19,7 @@ from helpers import (
     fit_model,
     for_each_gate,
     get_figures,
+    get_shared_model,
     make_prose,
     make_set_options,
     run_cell,
@@ -32,7 +36,8 @@ MAX_RANDOM_TEXT_RATIO = dict.fromkeys(GATES, 1.03) | {"witten_bell": 1.04}
 @for_each_gate
 @pytest.mark.parametrize("unit", ["char", "word"])
 def test_distributions_are_proper_and_causal(gate, unit):
-    language_model = fit_model(*gate, f"corpus.unit={unit}")
+    language_model = get_shared_model(*gate, f"corpus.unit={unit}")
+    tolerance = 1e-9 if language_model.get_model().get_chain() else FLOAT32_TOLERANCE
     prefix = "Zz " + make_prose(400, 1) + "\n"
     prefix_length = language_model.encode(prefix).target_count
     text = language_model.encode(prefix + make_prose(300, 2))
@@ -41,15 +46,20 @@ def test_distributions_are_proper_and_causal(gate, unit):
     assert distributions.min() > 0
     assert distributions.sum(axis=1) == pytest.approx(1, abs=1e-9)
     target_probabilities = distributions[np.arange(len(positions)), text.tokens[positions]]
-    assert np.log(target_probabilities) == pytest.approx(language_model.log_probs(text), abs=1e-9)
+    assert np.log(target_probabilities) == pytest.approx(
+        language_model.log_probs(text), abs=tolerance
+    )
 
-    other_distributions = language_model.distributions(prefix + "?? " + make_prose(500, 3))
+    other_tokens = text.tokens.copy()
+    later_positions = positions[prefix_length:]
+    other_tokens[later_positions] = (other_tokens[later_positions] + 1) % text.vocabulary.size
+    other_distributions = language_model.distributions(replace(text, tokens=other_tokens))
     shared = slice(prefix_length + 1)
     assert other_distributions[shared] == pytest.approx(distributions[shared], abs=1e-12)
     for index in range(5, prefix_length, 17):  # with no text at all after the context
         batch = language_model.make_next_token_batch(text.tokens[: positions[index]])
         [distribution] = language_model.get_model().compute_distributions(batch)
-        assert distribution == pytest.approx(distributions[index], abs=1e-6)
+        assert distribution == pytest.approx(distributions[index], abs=tolerance)
 
 
 @for_each_gate
@@ -61,7 +71,7 @@ def test_heldout_text_does_not_change_the_fit(gate):
     np.testing.assert_equal(fit_state(make_prose(300, 1)), fit_state("QQQ #%! other symbols"))
 
 
-@pytest.mark.parametrize("name", GATES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=GATE_MARKS[name]) for name in GATES])
 def test_perplexity_of_random_text_is_close_to_its_alphabet_size(name):
     alphabet = "ab c\nD"
     Path("corpus.txt").write_text("".join(random.Random(0).choices(alphabet, k=30_000)))
@@ -93,18 +103,22 @@ def test_user_feature_reaches_every_learned_gate(gate):
     assert compute_perplexity(*gate, "model.features=['r','mine']") != first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["linear", "discount", "adaptive product", "adaptive tree"])
-def test_results_are_independent_of_the_thread_count(run_cli, name):
+def test_results_are_independent_of_the_thread_count(run_process, name):
     write_file("corpus.txt", make_prose(250_000 if name in ("linear", "discount") else 20_000))
 
     def run_with_threads(thread_count):
         environment = {"NUMBA_NUM_THREADS": thread_count, "OPENBLAS_NUM_THREADS": thread_count}
         options = make_set_options(GATES[name])
-        return json.loads(run_cli("run", "small.toml", "--json", *options, env=environment).stdout)
+        return json.loads(
+            run_process("run", "small.toml", "--json", *options, env=environment).stdout
+        )
 
     assert get_figures(run_with_threads("1")) == get_figures(run_with_threads("3"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "gate",
     [

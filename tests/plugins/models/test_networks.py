@@ -3,7 +3,16 @@ from functools import partial
 
 import numpy as np
 import pytest
-from helpers import MLP, PRODUCT, TREE, compute_perplexity, fit_model, make_prose, write_file
+from helpers import (
+    FLOAT32_TOLERANCE,
+    MLP,
+    PRODUCT,
+    TREE,
+    compute_perplexity,
+    fit_model,
+    make_prose,
+    write_file,
+)
 
 from harness import Batch, TrainingData
 from harness.plugins._network.count_sources import ADAPTIVE_WINDOW
@@ -88,4 +97,4 @@ def test_adaptive_log_probs_are_independent_of_batch_offset(gate):
     text = language_model.encode(make_prose(2 * ADAPTIVE_WINDOW + 100, 1))
     late_batch = Batch(language_model.counts, text, text.find_target_positions()[-200:], 3)
     actual = language_model.get_model().compute_log_probs(late_batch)
-    assert actual == pytest.approx(language_model.log_probs(text)[-200:], abs=1e-6)
+    assert actual == pytest.approx(language_model.log_probs(text)[-200:], abs=FLOAT32_TOLERANCE)

@@ -6,7 +6,17 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import MLP, TREE, TREE_VIEWS, TWO_FILES, fit_model, make_prose, run_cell, write_file
+from helpers import (
+    FLOAT32_TOLERANCE,
+    MLP,
+    TREE,
+    TREE_VIEWS,
+    TWO_FILES,
+    fit_model,
+    make_prose,
+    run_cell,
+    write_file,
+)
 
 import harness
 from harness import Batch, Fold, HarnessError, Pool
@@ -146,7 +156,7 @@ def test_earlier_documents_do_not_change_a_prediction():
     joined = language_model.log_probs(
         language_model.vocabulary.encode([make_prose(300, 2), document])
     )
-    assert joined[-len(expected) :] == pytest.approx(expected, abs=1e-9)
+    assert joined[-len(expected) :] == pytest.approx(expected, abs=FLOAT32_TOLERANCE)
 
 
 def test_saved_model_scores_generates_and_explains(run_cli):
@@ -202,7 +212,7 @@ def test_adaptive_views_may_be_disabled_but_must_exist():
 
 
 def test_new_kind_of_source_is_one_file():
-    """Every second token repeats the previous one, and only the parity says which do."""
+    """At depth 0, only the parity of a position says which of two tokens it has."""
     source = """
         import numpy as np
         from harness import plugin
@@ -221,11 +231,10 @@ def test_new_kind_of_source_is_one_file():
             return [Parity()]
     """
     write_file("plugins/parity.py", source)
-    generator = np.random.default_rng(0)
-    write_file("corpus.txt", "".join(generator.choice(["aa", "bb", "cc"], 3_000)))
-    text = "".join(generator.choice(["aa", "bb", "cc"], 100))
+    write_file("corpus.txt", "ab" * 1_500)
+    text = "ab" * 10
     write_file("heldout.txt", text)
-    overrides = [*TREE, "tree.epochs=10", TWO_FILES, "model.depth=1"]
+    overrides = [*TREE, "tree.epochs=10", TWO_FILES, "model.depth=0"]
     fit_model(*overrides, "tree.sources=parity").save("model.bin")
     with_source = LanguageModel.load("model.bin").log_probs(text).mean()
     assert with_source > fit_model(*overrides).log_probs(text).mean() + 0.1

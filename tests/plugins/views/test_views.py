@@ -155,7 +155,7 @@ def test_users_views_cannot_see_across_documents():
     assert joined[-len(alone) :].tolist() == alone.tolist()
 
 
-@pytest.mark.parametrize("gate", ["mlp", "product"])
+@pytest.mark.parametrize("gate", ["mlp", pytest.param("product", marks=pytest.mark.slow)])
 def test_real_values_are_inputs_of_the_network(gate):
     """Every second token repeats the previous one, and only the parity says which do."""
     source = "import numpy as np, harness\n@harness.plugin('view')\ndef view(text): return "
