@@ -1666,9 +1666,7 @@ def _descend_level(
     offsets = level.child_counts.offsets
     child_symbols = level.child_counts.tokens
     child_spans = level.child_spans
-    last_position_by_child = np.zeros(
-        len(child_spans), np.int32
-    )  # one more than the position's index
+    last_position_by_child = np.zeros(len(child_spans), np.int32)  # its index, plus one
     for i, row in enumerate(rows):
         rows[i] = -1
         if row >= 0 and older_symbols[i] != BOUNDARY:
@@ -2111,6 +2109,13 @@ class FeatureSet:
         """Return the keys of `compute_columns`, which the plugins reveal only when they run."""
         return list(self.compute_columns(make_sample_batch(counts, depth)))
 
+    def require_column_count(self, actual_count: int, fitted_count: int) -> None:
+        if actual_count != fitted_count:
+            raise HarnessError(
+                f"model.features={self.names} gives the gate {actual_count} columns, but it was "
+                f"fitted with {fitted_count}: restore the feature files or refit the model"
+            )
+
     def _compute_plugin_columns(
         self, bound: BoundPlugin[Feature], select_contexts: Callable[[Any], Contexts], rows: slice
     ) -> dict[str, Column]:
@@ -2398,12 +2403,15 @@ def _arrange_gradient_batch(batch: Batch) -> _GradientBatch:
     )
 
 
+def apply_sigmoid(logits: Array, max_logit: float = MAX_LOGIT) -> Array:
+    """Replace `logits` with their sigmoids, and return them."""
+    odds = np.exp(logits.clip(-max_logit, max_logit, out=logits), out=logits)
+    return np.divide(odds, odds + 1, out=odds)
+
+
 def _compute_linear_trust(columns: Array, theta: Array) -> Array:
     """Return [n]: sigmoid(theta . [features, 1]). columns: [column_count, n]."""
-    logits = theta[:-1] @ columns
-    logits += theta[-1]
-    odds = np.exp(logits.clip(-MAX_LOGIT, MAX_LOGIT, out=logits), out=logits)
-    return np.divide(odds, odds + 1, out=odds)
+    return apply_sigmoid(theta[:-1] @ columns + theta[-1])
 
 
 @kernel
@@ -2487,6 +2495,18 @@ def compute_inverse_deviation(mean: Array, deviation: Array) -> Array:
     return 1 / np.where(is_variable, deviation, np.inf)
 
 
+def make_standardizer(sample: Array) -> Array:
+    """Return the matrix that turns weights for standardised columns and a bias into raw ones.
+
+    sample: [column_count, n]. The transpose of the result standardises [columns, 1].
+    """
+    mean = sample.mean(axis=1)
+    scale = compute_inverse_deviation(mean, sample.std(axis=1))
+    to_raw_weights = np.diag(np.append(scale, 1.0))
+    to_raw_weights[-1, :-1] = -mean * scale
+    return to_raw_weights
+
+
 @limit_blas_threads
 def map_feature_rows[R](function: Callable[[slice | None], R], table: ContextTable) -> list[R]:
     """Call `function` with each `rows` for which to compute feature columns in bounded memory."""
@@ -2544,10 +2564,7 @@ def _fit_theta(objective: LinearObjective, initial_theta: Array | None = None) -
     A unit normal prior keeps the weights finite on text that is fully predictable.
     """
     sample = objective.sample
-    mean = sample.mean(axis=1)
-    scale = compute_inverse_deviation(mean, sample.std(axis=1))
-    to_raw_weights = np.diag(np.append(scale, 1.0))
-    to_raw_weights[-1, :-1] = -mean * scale
+    to_raw_weights = make_standardizer(sample)
 
     def evaluate_standardized(weights: Array) -> tuple[float, Array]:
         loss, gradient = objective.evaluate(to_raw_weights @ weights)
@@ -2555,8 +2572,7 @@ def _fit_theta(objective: LinearObjective, initial_theta: Array | None = None) -
         prior_loss = float(prior_gradient @ weights) / 2
         return loss + prior_loss, gradient @ to_raw_weights + prior_gradient
 
-    standardized = (sample - mean[:, None]) * scale[:, None]
-    inputs = np.vstack([standardized, np.ones(sample.shape[1])])
+    inputs = to_raw_weights.T @ np.vstack([sample, np.ones(sample.shape[1])])
     second_moments = inputs @ inputs.T / inputs.shape[1]
     hessian = _INITIAL_CURVATURE * second_moments + _INITIAL_DAMPING * np.eye(len(inputs))
     start = np.zeros(len(hessian))
@@ -2594,14 +2610,9 @@ class LinearGate(BackoffChain):
         return self.interpolate_counts(batch.table.forward, trust)
 
     def _compute_row_trust(self, batch: Batch, rows: slice | None) -> Array:
-        theta = self.state["theta"]
         features = self.components.features
         columns = _stack_columns(features, batch, rows)
-        if len(columns) != len(theta) - 1:
-            raise HarnessError(
-                f"model.features={features.names} returned {len(columns)} columns, but the gate "
-                f"was fitted with {len(theta) - 1}: restore the feature files or refit the model"
-            )
+        features.require_column_count(len(columns), len(self.state["theta"]) - 1)
         return self.compute_column_trust(columns)
 
     def compute_column_trust(self, columns: Array) -> Array:
@@ -4746,7 +4757,7 @@ def _log_notes(results: list[dict[str, Any]]) -> None:
         log.log(NOTICE, "%s%s", note, scope)
 
 
-def _group_by[T, K](items: Iterable[T], get_key: Callable[[T], K]) -> dict[K, list[T]]:
+def group_by[T, K](items: Iterable[T], get_key: Callable[[T], K]) -> dict[K, list[T]]:
     groups = defaultdict(list)
     for item in items:
         groups[get_key(item)].append(item)
@@ -4780,7 +4791,7 @@ class GridRunner:
                 outcomes[index] = CellOutcome.from_error(error)
         log_shadowing_files(shadowing_files)
 
-        for indices in _group_by(pending, lambda i: identify_corpus(cells[i].config)).values():
+        for indices in group_by(pending, lambda i: identify_corpus(cells[i].config)).values():
             config = cells[indices[0]].config
             try:
                 shared_corpus = corpus or read_corpus(config["corpus"], config["split"])
@@ -4788,7 +4799,7 @@ class GridRunner:
                 outcomes |= dict.fromkeys(indices, CellOutcome.from_error(error))
                 continue
             indices.sort(key=lambda i: -pending[i].depth)
-            for recipe, group in _group_by(indices, lambda i: pending[i].recipe).items():
+            for recipe, group in group_by(indices, lambda i: pending[i].recipe).items():
                 experiment = recipe(shared_corpus, pending[group[0]].depth)
                 new_outcomes = self.run_experiment(experiment, [pending.pop(i) for i in group])
                 outcomes.update(zip(group, new_outcomes, strict=True))
@@ -4815,7 +4826,7 @@ class GridRunner:
                 self.store_cell(components, experiment, outcomes[-1])
             return outcomes
 
-        groups = _group_by(all_components, lambda components: components.depth).values()
+        groups = group_by(all_components, lambda components: components.depth).values()
         position_counts = [item.config["fit"]["max_positions"] for item in all_components]
         position_counts.append(experiment.corpus.heldout.target_count)
         if len(groups) == 1 or max(position_counts) > MAX_CACHED_POSITIONS:

@@ -8,9 +8,8 @@ import numpy as np
 from harness import BOUNDARY, Array, Setting, report_progress
 
 from ._inference.automaton import BackoffAutomaton, build_automaton
-from ._inference.backends import Backend
+from ._inference.backends import CONTEXTS_PER_CALL, Backend, prefers_automaton
 from ._inference.context_cache import append_target, make_cached_batch
-from ._inference.costs import CONTEXTS_PER_CALL, prefers_automaton
 from ._inference.sampling import (
     MAX_IDS_PER_SAMPLE,
     Sampler,

@@ -33,7 +33,6 @@ from harness import (
     require_memory,
 )
 
-from ._inference.costs import prefers_automaton
 from ._inference.inputs import convert_document, convert_documents, encode_independent_texts
 from ._inference.top_k import list_top_k
 from ._reading.documents import DocumentReader
@@ -42,7 +41,7 @@ from ._storage.guard import OutputGuard
 from ._storage.model_file import MODEL_FILE_NAME, FittedModel, ModelFile, write_model
 from ._storage.run_store import read_run
 lazy from ._inference.automaton import BackoffAutomaton, build_automaton
-lazy from ._inference.backends import Backend, State, make_backend, map_batches
+lazy from ._inference.backends import Backend, State, make_backend, map_batches, prefers_automaton
 lazy from ._inference.context_cache import append_target, make_cached_batch
 
 BACKENDS = ("auto", "automaton", "trie")

@@ -23,8 +23,7 @@ from harness import (
     is_stream,
 )
 
-from ._inference.backends import Backend
-from ._inference.costs import CONTEXTS_PER_CALL
+from ._inference.backends import CONTEXTS_PER_CALL, Backend
 from ._inference.inputs import encode_complete_texts, encode_independent_texts, encode_word_lines
 from ._inference.steps import score_chunks
 from ._inference.totals import TokenScores, Totals

@@ -1,12 +1,11 @@
 """Stored runs as flat records, and as a table for a paper."""
 
 import statistics
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from harness import format_model_name, make_unknown_name_error
+from harness import format_model_name, group_by, make_unknown_name_error
 
 from ._storage.run_store import find_differing_keys, flatten_config, get_model_name, read_run
 from ._storage.tables import format_csv, format_latex, format_markdown
@@ -30,12 +29,8 @@ def _summarize_seeds(cells: list[dict[str, Any]], role: str) -> Record:
     return figures | {"seeds": len(cells) if len(cells) > 1 else None}
 
 
-def _group_seeds(cells: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
-    groups = defaultdict(list)
-    for cell in cells:
-        settings = flatten_config(cell["config"]) | {"fit.seed": None}
-        groups[repr(settings)].append(cell)
-    return list(groups.values())
+def _identify_without_seed(cell: dict[str, Any]) -> str:
+    return repr(flatten_config(cell["config"]) | {"fit.seed": None})
 
 
 def tabulate_runs(*runs: str | Path, baselines: bool = False) -> list[Record]:
@@ -47,7 +42,7 @@ def tabulate_runs(*runs: str | Path, baselines: bool = False) -> list[Record]:
     groups = [
         (str(run), cells)
         for run in runs
-        for cells in _group_seeds(read_run(run, "run").record["cells"])
+        for cells in group_by(read_run(run, "run").record["cells"], _identify_without_seed).values()
     ]
     differing_keys = find_differing_keys([cells[0]["config"] for _, cells in groups])
     records = []

@@ -211,14 +211,15 @@ class ClauseEvaluator:
 
     def predict_firings(self, clauses: list[Clause]) -> Predictions:
         encoded_clauses = [self._encode_clause(clause) for clause in clauses]
-        owners = np.repeat(np.arange(len(clauses)), [len(item) for item in encoded_clauses] or 0)
+        combination_counts = np.array([len(item) for item in encoded_clauses], np.int64)
+        clause_indices = np.repeat(np.arange(len(clauses)), combination_counts)
         tests = np.array([tests for item in encoded_clauses for tests in item], np.int64)
-        tests = tests.reshape(len(owners), MAX_TESTS_PER_CLAUSE, CODE + 1)
-        fires = np.array([clause["fires"] for clause in clauses], bool)[owners]
+        tests = tests.reshape(len(clause_indices), MAX_TESTS_PER_CLAUSE, CODE + 1)
+        fires = np.array([clause["fires"] for clause in clauses], bool)[clause_indices]
         matches = np.sort(_match_clauses(self._index, tests, fires))
-        positions, combinations = np.divmod(matches, max(1, len(owners)))
+        positions, combinations = np.divmod(matches, max(1, len(clause_indices)))
         is_first = np.diff(positions, prepend=-1) > 0
-        return Predictions(positions[is_first], owners[combinations[is_first]])
+        return Predictions(positions[is_first], clause_indices[combinations[is_first]])
 
     def evaluate_program(self, feature: int, clauses: list[Clause]) -> FeatureOutcome:
         predictions = self.predict_firings(clauses)

@@ -18,7 +18,7 @@ from harness import (
     require_memory,
 )
 
-from .costs import BYTES_PER_CONTEXT, estimate_context_count
+from .backends import BYTES_PER_CONTEXT, estimate_context_count
 from .links import NgramRows, match_ngrams
 
 

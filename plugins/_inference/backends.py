@@ -1,4 +1,4 @@
-"""The two ways to run a fitted model: from its trie on demand, or from a precomputed automaton."""
+"""The two ways to run a fitted model, from its trie or from an automaton, and the choice of one."""
 
 import math
 from abc import ABC, abstractmethod
@@ -17,6 +17,7 @@ from harness import (
     IndexedCorpus,
     Model,
     Text,
+    get_memory_limit,
     get_wide_code_points,
     map_in_threads,
     report_progress,
@@ -40,6 +41,11 @@ from .inputs import TokenConverter, encode_complete_texts
 TOKENS_PER_SCORING_TASK = 50_000
 TEXTS_PER_TASK = 2_500
 VIEW_HISTORY_LENGTH = 4_096  # views receive at least this many earlier tokens
+
+BYTES_PER_CONTEXT = 200  # measured at the peak of `build_automaton`
+MAX_SAMPLED_SLOTS = 20_000
+MAX_AUTOMATON_MEMORY_SHARE = 0.25
+CONTEXTS_PER_CALL = 3_000  # precomputing this many takes about as long as one call to the trie
 
 type State = Hashable
 
@@ -262,6 +268,31 @@ class WordAutomatonBackend(AutomatonBackend):
             if result[1] >= 0:
                 return result
         return super().advance_state(state, token)
+
+
+def estimate_context_count(counts: IndexedCorpus, max_length: int) -> int:
+    """Count, in a sample of slots, the first occurrences of contexts of up to `max_length`."""
+    trie = counts.trie
+    stride = 1 + len(trie.sorted_positions) // MAX_SAMPLED_SLOTS
+    slots = stride * np.arange(len(trie.sorted_positions) // stride)
+    slots += np.random.default_rng(0).integers(stride, size=len(slots))  # for a repeated text
+    positions = trie.sorted_positions[slots]
+    lcp_lengths = trie.lcp_lengths[slots]
+    has_context = trie.next_tokens[slots] >= 0
+    sampled_count = 0
+    for length in range(1, max_length + 1):
+        has_context &= trie.symbols.take(positions - length, mode="clip") != BOUNDARY
+        sampled_count += int(np.count_nonzero(has_context & (lcp_lengths < length)))
+    return 1 + stride * sampled_count
+
+
+def prefers_automaton(counts: IndexedCorpus, max_length: int, job_size: float) -> bool:
+    """Return whether the contexts fit in memory, and are no more than `job_size`.
+
+    A job's size is CONTEXTS_PER_CALL for each call, and 1 for each byte of text.
+    """
+    max_count = MAX_AUTOMATON_MEMORY_SHARE * get_memory_limit() / BYTES_PER_CONTEXT
+    return estimate_context_count(counts, max_length) <= min(job_size, max_count)
 
 
 def make_backend(

@@ -4,7 +4,6 @@ import codecs
 import hashlib
 import io
 import re
-import shutil
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
@@ -117,11 +116,6 @@ class _BoundedStream(io.RawIOBase):
         self._byte_count += byte_count
         self._check_size(self._byte_count)
         return byte_count
-
-    def readall(self) -> bytes:
-        output = io.BytesIO()
-        shutil.copyfileobj(self, output, _READ_BUFFER_BYTES)
-        return output.getvalue()
 
 
 class DocumentReader:

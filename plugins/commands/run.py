@@ -2,7 +2,6 @@
 
 import itertools
 import json
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from harness import (
     format_score_table,
     format_settings,
     format_table,
+    group_by,
     log,
     plugin,
     print_result,
@@ -41,14 +41,16 @@ def _format_mean_and_deviation(values: Sequence[float]) -> str:
     return f"{np.mean(values):.3f} +- {np.std(values, ddof=1):.3f}"
 
 
+def _format_settings_without_seed(result: dict[str, Any]) -> str:
+    return format_settings(
+        {key: item for key, item in result["varied"].items() if key != "fit.seed"}
+    )
+
+
 def _format_seed_table(results: list[dict[str, Any]]) -> str | None:
     """Summarise the cells that differ only in `fit.seed`."""
-    groups = defaultdict(list)
-    for result in results:
-        settings = {key: value for key, value in result["varied"].items() if key != "fit.seed"}
-        groups[format_settings(settings)].append(result)
     rows = []
-    for settings_text, group in groups.items():
+    for settings_text, group in group_by(results, _format_settings_without_seed).items():
         if len(group) == 1:
             continue
         for role, score in group[0]["valid"].items():

@@ -19,13 +19,13 @@ from harness import (
     BackoffWeights,
     Batch,
     CsrCounts,
-    HarnessError,
     TrainingData,
+    apply_sigmoid,
     borrowing_kernel,
-    compute_inverse_deviation,
     compute_log_count,
     inline_kernel,
     kernel,
+    make_standardizer,
     map_feature_rows,
     map_in_threads,
     minimize_bfgs,
@@ -224,9 +224,7 @@ def _backpropagate(batch: _FitBatch, values: Array, uniform: float) -> tuple[Arr
 
 def _compute_values(weights: Array, columns: Array) -> Array:
     """Return [VALUE_COUNT, row_count]: the sigmoid of weights @ columns."""
-    odds = weights @ columns
-    np.exp(odds.clip(-MAX_LOGIT, MAX_LOGIT, out=odds), out=odds)
-    return np.divide(odds, odds + 1, out=odds)
+    return apply_sigmoid(weights @ columns, MAX_LOGIT)
 
 
 def _sample_positions(batch: _FitBatch, stride: int) -> _FitBatch:
@@ -257,23 +255,16 @@ class DiscountObjective:
             [item.columns.compress(item.rows.ravel() >= 0, axis=1) for item in self._samples]
         )
         self._sample_columns = sample
-        self._mean = sample[:-1].mean(axis=1)
+        self._to_raw_weights = make_standardizer(sample[:-1])
         self.spread = sample[:-1].std(axis=1)
-        self._scale = compute_inverse_deviation(self._mean, self.spread)
         self.shape = (VALUE_COUNT, len(sample))
 
     def convert_to_raw(self, point: Array) -> Array:
-        weights = point.reshape(self.shape).copy()
-        weights[:, :-1] *= self._scale
-        weights[:, -1] -= weights[:, :-1] @ self._mean
-        return weights
+        return point.reshape(self.shape) @ self._to_raw_weights.T
 
     def _standardize_gradients(self, raw: Array) -> Array:
         """Convert [..., VALUE_COUNT, column_count + 1] to [..., parameter_count]."""
-        gradients = raw.copy()
-        gradients[..., :-1] -= gradients[..., -1:] * self._mean
-        gradients[..., :-1] *= self._scale
-        return gradients.reshape(*raw.shape[:-2], -1)
+        return (raw @ self._to_raw_weights).reshape(*raw.shape[:-2], -1)
 
     def evaluate(self, point: Array) -> tuple[float, Array]:
         weights = self.convert_to_raw(point)
@@ -371,11 +362,7 @@ class DiscountGate(BackoffChain):
         """Like `_stack_columns`, with the gate's values instead of the columns."""
         theta = self.state["theta"]
         rows, statistics, columns = self._stack_columns(batch, rows)
-        if len(columns) != theta.shape[1]:
-            raise HarnessError(
-                f"model.features={self.components.features.names} returned other columns than "
-                "the gate was fitted with: restore the feature files or refit the model"
-            )
+        self.components.features.require_column_count(len(columns), theta.shape[1])
         return rows, statistics, _compute_values(theta, columns)
 
     def compute_weights(self, batch: Batch) -> BackoffWeights:

@@ -41,17 +41,14 @@ def require_string(value: object, file: RecordFile, number: int) -> str:
     return value
 
 
-def _decode_lines(file: RecordFile) -> Iterator[str]:
-    # With an error handler, an undecodable byte is found in its own line, not in a later chunk.
-    return io.TextIOWrapper(file.stream, file.encoding, "surrogateescape", newline="")
-
-
 def read_lines(file: RecordFile) -> Iterator[str]:
     """Yield the decoded lines, with their line endings and without a byte order mark."""
     remedy = "set the `encoding` key or option"
     number = 1
     try:
-        for number, line in enumerate(_decode_lines(file), 1):
+        # With an error handler, an undecodable byte is found in its own line, not in a later chunk.
+        lines = io.TextIOWrapper(file.stream, file.encoding, "surrogateescape", newline="")
+        for number, line in enumerate(lines, 1):
             if not line.isascii():
                 line.encode()
             if "\0" in line:

@@ -11,7 +11,6 @@ from harness import (
     SENTENCE_START_CODE,
     Array,
     CodedDocuments,
-    get_clamped,
     get_code_points,
     kernel,
     map_in_threads,
@@ -46,25 +45,12 @@ def _split_at_newlines(text: str) -> Iterator[slice]:
         start = stop
 
 
-@kernel
-def _find_word_starts(code_points: Array, is_space: Array) -> Array:
-    """Return int32 [word_count]: the offset of each word in `code_points`."""
-    offsets = np.empty(len(code_points) // 2 + 2, np.int32)
-    word_count = 0
-    follows_space = True
-    for index, code_point in enumerate(code_points):
-        is_separator = get_clamped(is_space, code_point)
-        offsets[np.uint64(word_count)] = index
-        word_count += follows_space & (not is_separator)
-        follows_space = is_separator
-    return offsets[:word_count]
-
-
 def find_word_offsets(text: str) -> Array:
     """Return int32 [word_count + 1]: the start of each word, then `len(text)`."""
 
     def find_chunk_offsets(chunk: slice) -> Array:
-        return _find_word_starts(get_code_points(text[chunk]), IS_SPACE) + chunk.start
+        is_space = IS_SPACE.take(get_code_points("\n" + text[chunk]), mode="clip")
+        return np.flatnonzero(is_space[:-1] > is_space[1:]).astype(np.int32) + chunk.start
 
     offsets = map_in_threads(find_chunk_offsets, _split_at_newlines(text))
     return np.concatenate([*offsets, [len(text)]], dtype=np.int32)

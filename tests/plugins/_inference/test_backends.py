@@ -155,5 +155,5 @@ def test_backend_does_not_depend_on_earlier_calls(monkeypatch):
     monkeypatch.setattr("harness.plugins.model.build_automaton", None)
     for _ in range(50):
         generate(language_model, length=1)  # too small a job for an automaton
-    monkeypatch.setattr("harness.plugins._inference.costs.get_memory_limit", lambda: 0)
+    monkeypatch.setattr("harness.plugins._inference.backends.get_memory_limit", lambda: 0)
     assert language_model.get_backend().name == "trie"

@@ -23,7 +23,7 @@ def test_exported_automaton_is_used_without_being_built(unit, model, run_cli, mo
     expected_tokens = generate(fitted, length=40, model=model).tolist()
 
     monkeypatch.setattr("harness.plugins.model.build_automaton", None)
-    monkeypatch.setattr("harness.plugins._inference.costs.get_memory_limit", lambda: 0)
+    monkeypatch.setattr("harness.plugins._inference.backends.get_memory_limit", lambda: 0)
     loaded = LanguageModel.load("fast.bin")
     assert loaded.get_backend(model).name == "automaton"
     assert loaded.get_backend("witten_bell").name == "trie"
