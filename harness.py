@@ -620,19 +620,21 @@ class Vocabulary:
     def encode(self, documents: Sequence[Document]) -> Text:
         return self.convert_codes(self.get_unit().encode_documents(documents))
 
-    def convert_codes(self, coded: CodedDocuments) -> Text:
-        """Replace the codes in `coded` with the ids of their symbols, and join its documents."""
+    def convert_codes(self, coded: CodedDocuments, ids: Mapping[Any, int] | None = None) -> Text:
+        """Join the documents of `coded`, as token ids. `ids` is the part of `self.ids` it needs."""
         narrowest_type = np.min_scalar_type(-self.size - 1)  # less memory, fewer cache misses
         negative_codes = [SENTENCE_START_CODE, BOUNDARY]  # these index from the end
         id_by_code = np.zeros(coded.codes.max(initial=0) + 1 + len(negative_codes), narrowest_type)
         id_by_code[negative_codes] = [self.sentence_start_id, BOUNDARY]
         if coded.symbols is self.symbols:
             id_by_code[coded.codes] = np.arange(len(self.symbols))
-        elif not self.is_open and (unknown_symbols := set(coded.symbols).difference(self.ids)):
-            raise HarnessError(f"{min(unknown_symbols)!r} is not in the model's closed vocabulary")
         else:
+            ids = ids or self.ids
+            if not self.is_open and (unknown_symbols := set(coded.symbols).difference(ids)):
+                symbol = min(unknown_symbols)
+                raise HarnessError(f"{symbol!r} is not in the model's closed vocabulary")
             unknown_id = self.unknown_id
-            id_by_code[coded.codes] = [self.ids.get(item, unknown_id) for item in coded.symbols]
+            id_by_code[coded.codes] = [ids.get(symbol, unknown_id) for symbol in coded.symbols]
 
         boundary = np.array([BOUNDARY], narrowest_type)
         parts = [boundary]
@@ -4529,13 +4531,14 @@ def read_corpus(corpus_config: Config, split: Config) -> Corpus:
             f"{MAX_VOCABULARY_SIZE:,}: set corpus.min_count, or use a smaller corpus.unit"
         )
     vocabulary = Vocabulary(corpus_config["unit"], symbols, is_open, unit.options)
-    texts = {name: vocabulary.convert_codes(item) for name, item in coded.items()}
+    texts = {"train": vocabulary.convert_codes(coded.pop("train"))}
+    scored_symbols = dict.fromkeys(symbol for item in coded.values() for symbol in item.symbols)
+    ids = {symbol: index for index, symbol in enumerate(symbols) if symbol in scored_symbols}
+    texts |= {name: vocabulary.convert_codes(item, ids) for name, item in coded.items()}
     _require_enough_tokens(texts, corpus_name)
     files = "1 file" if len(reader.checksums) == 1 else f"{len(reader.checksums)} files"
     log.log(NOTICE, "read %s; held-out text is from %s", files, format_names(heldout_files))
 
-    del coded["train"]
-    scored_symbols = dict.fromkeys(symbol for item in coded.values() for symbol in item.symbols)
     reader_hashes = [item.source_hash for item in registry.loaded.values()] + [reader.source_hash]
     return Corpus(
         train=texts["train"],
@@ -4544,7 +4547,7 @@ def read_corpus(corpus_config: Config, split: Config) -> Corpus:
         checksums=reader.checksums,
         heldout_files=heldout_files,
         duplicate_files=duplicate_names,
-        unseen_symbols=[symbol for symbol in scored_symbols if symbol not in vocabulary.ids],
+        unseen_symbols=[symbol for symbol in scored_symbols if symbol not in ids],
         reader_hashes=[*reader_hashes, compute_sha256(json.dumps(unit.options).encode())],
     )
 

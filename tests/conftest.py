@@ -10,6 +10,9 @@ from helpers import HARNESS_COMMAND, ROOT, make_prose
 
 import harness
 
+# Tests run in several processes, so PyTorch's idle threads would spin on each other's cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(autouse=True)
 def working_directory(tmp_path, monkeypatch):
