@@ -386,14 +386,29 @@ class CodedDocuments(NamedTuple):
         codes: [len(symbols)] the non-negative code that represents each symbol in `parts`.
         parts: arrays of codes, which may also contain BOUNDARY and SENTENCE_START_CODE. They are
             joined with a BOUNDARY before each, and one at the end.
-        document_starts: in that result, the index of the BOUNDARY before each document. With None,
-            each part is a document.
+        document_starts: in that result, the index of the BOUNDARY before each document, which an
+            empty document can share with the next. With None, each part is a document.
     """
 
     symbols: list[Any]
     codes: Array
     parts: list[Array]
     document_starts: Array | None = None
+
+    def list_document_starts(self) -> Array:
+        if self.document_starts is not None:
+            return self.document_starts
+        return np.cumsum([0, *(len(codes) + 1 for codes in self.parts[:-1])])
+
+    def list_occurrences(self, is_selected_code: Array) -> list[Any]:
+        """Return the symbol of each token whose code is selected, in the order of the text."""
+        indices = np.flatnonzero(is_selected_code[self.codes])
+        if not len(indices):
+            return []
+        index_by_code = np.full(len(is_selected_code), -1, np.int32)
+        index_by_code[self.codes[indices]] = indices
+        occurrences = np.concatenate([index_by_code[codes] for codes in self.parts])
+        return list(map(self.symbols.__getitem__, occurrences[occurrences >= 0].tolist()))
 
 
 def get_wide_code_points(text: str) -> Array:
@@ -499,6 +514,14 @@ class Unit:
         """Return the display text of `symbol`."""
         return str(symbol)
 
+    def count_bytes(self, symbols: list[Any]) -> Sequence[float]:
+        """Return the UTF-8 length of each symbol with its separator, or NaN if it is not text."""
+        return [math.nan] * len(symbols)
+
+    def count_document_bytes(self, documents: Sequence[Any], text: Text) -> Sequence[float] | None:
+        """Return each document's length, if `count_bytes` is inexact; NaN if `text` lost a part."""
+        return None
+
     def describe_symbol(self, symbol: Any) -> str:
         """Return the non-empty text from which views tell the character classes of `symbol`."""
         return self.spell_symbol(symbol) or " "
@@ -539,6 +562,9 @@ class ByteUnit(Unit):
     def spell_symbol(self, symbol: Any) -> str:
         return bytes([symbol]).decode("ascii", "backslashreplace")
 
+    def count_bytes(self, symbols: list[Any]) -> Sequence[float]:
+        return [1] * len(symbols)
+
     def describe_symbol(self, symbol: Any) -> str:
         return chr(symbol if chr(symbol).isascii() else _CASELESS_LETTERS_START + symbol)
 
@@ -570,6 +596,10 @@ class CharacterUnit(Unit):
 
     def hash_document(self, document: Any) -> str:
         return compute_sha256(document.strip().encode(errors="surrogatepass"))
+
+    def count_bytes(self, symbols: list[Any]) -> Sequence[float]:
+        spellings = (self.spell_symbol(symbol) + self.separator for symbol in symbols)
+        return [len(spelling.encode(errors="surrogatepass")) for spelling in spellings]
 
     def encode_documents(self, documents: Sequence[Any]) -> CodedDocuments:
         coded = super().encode_documents([get_code_points(text) for text in documents])
@@ -630,8 +660,8 @@ class Vocabulary:
             id_by_code[coded.codes] = np.arange(len(self.symbols))
         else:
             ids = ids or self.ids
-            if not self.is_open and (unknown_symbols := set(coded.symbols).difference(ids)):
-                symbol = min(unknown_symbols)
+            if not self.is_open and (missing_symbols := set(coded.symbols).difference(ids)):
+                symbol = min(missing_symbols)
                 raise HarnessError(f"{symbol!r} is not in the model's closed vocabulary")
             unknown_id = self.unknown_id
             id_by_code[coded.codes] = [ids.get(symbol, unknown_id) for symbol in coded.symbols]
@@ -640,10 +670,9 @@ class Vocabulary:
         parts = [boundary]
         for codes in coded.parts:
             parts += [id_by_code[codes], boundary]
-        document_starts = coded.document_starts
-        if document_starts is None:
-            document_starts = np.cumsum([0, *(len(codes) + 1 for codes in coded.parts[:-1])])
-        return Text(np.concatenate(parts), self, document_starts)
+        document_starts = np.unique(coded.list_document_starts())
+        unknown_symbols = coded.list_occurrences(id_by_code == self.unknown_id)
+        return Text(np.concatenate(parts), self, document_starts, unknown_symbols=unknown_symbols)
 
     def spell(self, token: int) -> str:
         """Return the display text of the token id `token`."""
@@ -699,6 +728,7 @@ class Text:
         segment_starts: the same for independent segments, which consist of whole documents. No
             model may use one segment to predict another. A corpus is a single segment.
         lexicon: what a gate has learned about the vocabulary, for its views.
+        unknown_symbols: the symbol behind each unknown token, in order, if they were recorded.
     """
 
     tokens: Array
@@ -706,6 +736,7 @@ class Text:
     document_starts: Array = field(default_factory=lambda: np.zeros(1, np.int64))
     segment_starts: Array = field(default_factory=lambda: np.zeros(1, np.int64))
     lexicon: Any = None
+    unknown_symbols: Sequence[Any] = field(default=(), repr=False)
     cache: OnceCache = field(default_factory=OnceCache, init=False, repr=False)
 
     def is_target(self, tokens: Array) -> Array:
@@ -731,7 +762,14 @@ class Text:
         """Return `tokens[start:]` as a text. It begins a document at `start`."""
         tokens = np.insert(self.tokens[start:], 0, BOUNDARY)
         later_starts = self.document_starts[self.document_starts >= start] - start + 1
-        return self.replace_tokens(tokens, np.append(0, later_starts))
+        suffix = self.replace_tokens(tokens, np.append(0, later_starts))
+        skipped_count = int(np.count_nonzero(self.tokens[:start] == self.vocabulary.unknown_id))
+        return replace(suffix, unknown_symbols=self.unknown_symbols[skipped_count:])
+
+    def take_excerpt(self, indices: Array) -> Text:
+        """Return `tokens[indices]` as a text. Index 0, first and last, starts a document."""
+        document_starts = np.flatnonzero(np.isin(indices[:-1], self.document_starts))
+        return Text(self.tokens[indices], self.vocabulary, document_starts)
 
     @cached_property
     def target_count(self) -> int:
@@ -748,6 +786,12 @@ class Corpus(NamedTuple):
         duplicate_files: the documents that were not scored because they are copies.
         unseen_symbols: the validation and held-out symbols that are not in the vocabulary.
         reader_hashes: identify the plugins and the unit options that read the files.
+        scored_documents: the source of `valid` and `heldout`, by those names.
+        min_count: how often train has each symbol of the vocabulary, or 0 if that is no condition.
+        heldout_range_count: from how many separate ranges of the text `heldout` is.
+        copies: [n, 3] the ranges of train that repeat earlier text: start, stop and a position in
+            that text. They are ascending.
+        heldout_overlap: the share of held-out tokens in long matches with train, if measured.
     """
 
     train: Text
@@ -758,6 +802,11 @@ class Corpus(NamedTuple):
     duplicate_files: list[str]
     unseen_symbols: list[Any]
     reader_hashes: list[str]
+    scored_documents: dict[str, list[Document]]
+    min_count: int
+    heldout_range_count: int
+    copies: Array = np.empty((0, 3), np.int64)
+    heldout_overlap: float | None = None
 
 
 # ---- Trie ----------------------------------------------------------------------------------------
@@ -770,22 +819,32 @@ _SCAN_BLOCK_SLOTS = 32  # one SIMD register of `lcp_lengths`
 
 
 class Fold(NamedTuple):
-    """The train blocks `number`, `number + fold_count`, ..., each of `block_length` tokens."""
+    """A part of train. Each array is int64 [n, 2]: starts and stops in `Text.tokens`.
 
-    block_length: int
-    fold_count: int
-    number: int
+    Attributes:
+        ranges: the text to predict, ascending.
+        excluded_ranges: the text to leave out of the counts: `ranges`, and their copies.
+    """
 
-    def find_indices(self, text: Text) -> Array:
-        """Return every index of `text.tokens` that is in this fold."""
-        stride = self.fold_count * self.block_length
-        block_starts = np.arange(self.number * self.block_length, len(text.tokens), stride)
-        indices = np.add.outer(block_starts, np.arange(self.block_length)).ravel()
-        return indices[indices < len(text.tokens)]
+    ranges: Array
+    excluded_ranges: Array
 
-    def find_target_positions(self, text: Text) -> Array:
-        indices = self.find_indices(text)
-        return indices[text.is_target(text.tokens[indices])]
+    def list_indices(self) -> Array:
+        """Return the indices in `ranges`, with a 0 around each range, for `Text.take_excerpt`."""
+        parts = [np.append(0, np.arange(start, stop)) for start, stop in self.ranges]
+        return np.concatenate([*parts, [0]])
+
+    def mark_excluded(self, length: int) -> Array:
+        return mark_ranges(self.excluded_ranges, length)
+
+
+@kernel
+def mark_ranges(ranges: Array, length: int) -> Array:
+    """Return bool [length], which is true inside `ranges` [n, 2]."""
+    mask = np.zeros(length, np.bool_)
+    for index in range(len(ranges)):
+        mask[ranges[index, 0] : ranges[index, 1]] = True
+    return mask
 
 
 class Trie(NamedTuple):
@@ -846,19 +905,17 @@ class Trie(NamedTuple):
         return trie
 
     def exclude_fold(self, fold: Fold) -> Self:
-        block_numbers = np.arange(len(self.symbols) // fold.block_length + 1)
-        is_excluded_block = block_numbers % fold.fold_count == fold.number
-        mask = _mask_blocks(self.sorted_positions, fold.block_length, is_excluded_block)
-        return self._replace(excluded_mask=mask)
+        bitmap = np.packbits(fold.mark_excluded(len(self.symbols)), bitorder="little")
+        return self._replace(excluded_mask=_gather_bits(bitmap, self.sorted_positions))
 
 
 @kernel
-def _mask_blocks(positions: Array, block_length: int, is_selected_block: Array) -> Array:
-    """Return bool [n]: `is_selected_block[positions // block_length]`, for `positions` [n]."""
-    mask = np.empty(len(positions), np.bool_)
-    for i in range(len(positions)):
-        mask[i] = is_selected_block[np.uint32(positions[i]) // np.uint32(block_length)]
-    return mask
+def _gather_bits(bitmap: Array, indices: Array) -> Array:
+    """Return bool [n]: the bits of uint8 `bitmap` at `indices` [n]. It fits in the CPU cache."""
+    bits = np.empty(len(indices), np.bool_)
+    for i, index in enumerate(indices):
+        bits[i] = bitmap[np.uint32(index >> 3)] >> (index & 7) & 1
+    return bits
 
 
 class _SortKeyLayout(NamedTuple):
@@ -1945,7 +2002,7 @@ class Batch:
         counts: the counted text.
         positions: [n] ascending indices into `text.tokens`.
         depth: the maximum context length.
-        fold: the part of `counts` to exclude, if any.
+        fold: the part of `counts` to exclude, if any. `text` is then an excerpt of its `ranges`.
         build_table: computes `table` on first use.
         cache: values derived from the batch, shared by models and by the cells of a grid.
     """
@@ -1990,6 +2047,8 @@ def make_sample_batch(counts: IndexedCorpus, depth: int) -> Batch:
 # ---- Feature columns -----------------------------------------------------------------------------
 
 _CONSISTENCY_SAMPLE_ROWS = 500
+_FEATURE_BLOCK_LENGTH = 4_000
+_MIN_BLOCKS_PER_FOLD = 5
 
 
 class Feature(Protocol):
@@ -2067,6 +2126,13 @@ def _require_batch_independence(
                 )
 
 
+def _compute_block_length(text: Text, fit_config: Config) -> int:
+    """Return `Contexts.block_length`."""
+    min_block_count = fit_config.get("min_blocks", _MIN_BLOCKS_PER_FOLD) * fit_config["folds"]
+    max_length = fit_config.get("block", _FEATURE_BLOCK_LENGTH)
+    return max(1, min(max_length, len(text.tokens) // min_block_count))
+
+
 class FeatureSet:
     """The feature columns that a config enables: `name` for a plugin, or `name.column`."""
 
@@ -2090,7 +2156,7 @@ class FeatureSet:
         rows = rows or slice(1, table.row_count)
         columns = {}
         origins = {"bias": "the gate's constant term"}
-        block_length = compute_block_length(batch.counts.text, self._fit_config)
+        block_length = _compute_block_length(batch.counts.text, self._fit_config)
         select_contexts = partial(Contexts, batch, block_length=block_length)
         for bound, selected_name in self._selections:
             loaded = bound.loaded
@@ -2664,14 +2730,24 @@ def compute_interval(resamples: Array) -> dict[str, float]:
     }
 
 
-def compute_perplexity_change(base_losses: Array, new_losses: Array) -> dict[str, float]:
-    """Return the change in perplexity on one text, with a paired 95% interval."""
+def compute_perplexity_change(
+    base_losses: Array, new_losses: Array, is_unknown: Array | None = None
+) -> dict[str, Any]:
+    """Return the change in perplexity on one text, with a paired 95% interval.
+
+    If some tokens are unknown, `known` is the same for the others.
+    """
     position_count = min(len(base_losses), len(new_losses))  # a recipe may skip the first few
     base_losses = base_losses[-position_count:]
     new_losses = new_losses[-position_count:]
     delta = math.exp(new_losses.mean(dtype=float)) - math.exp(base_losses.mean(dtype=float))
     resamples = resample_perplexity(new_losses) - resample_perplexity(base_losses)
-    return {"delta": delta, **compute_interval(resamples), "positions": position_count}
+    change: dict[str, Any] = {"delta": delta, **compute_interval(resamples)}
+    change["positions"] = position_count
+    if is_unknown is not None and 0 < is_unknown[-position_count:].mean() < 1:
+        is_known = ~is_unknown[-position_count:]
+        change["known"] = compute_perplexity_change(base_losses[is_known], new_losses[is_known])
+    return change
 
 
 def _summarize_losses(losses: Array, is_unknown: Array, model: Model) -> dict[str, Any]:
@@ -2701,9 +2777,9 @@ def compute_trust_profile(trust_sums: Iterable[Array]) -> list[float | None]:
     return [total / count if count else None for total, count in zip(totals, counts, strict=True)]
 
 
-def _compare_with_baselines(losses: Mapping[str, Array]) -> dict[str, dict[str, float]]:
+def _compare_with_baselines(losses: Mapping[str, Array], is_unknown: Array) -> dict[str, Any]:
     return {
-        role: compute_perplexity_change(baseline_losses, losses["gate"])
+        role: compute_perplexity_change(baseline_losses, losses["gate"], is_unknown)
         for role, baseline_losses in losses.items()
         if role != "gate" and "gate" in losses
     }
@@ -2716,34 +2792,66 @@ class Scores(NamedTuple):
 
 # ---- Cross-fitting -------------------------------------------------------------------------------
 
-_MIN_DEFAULT_FOLDS = 20
-_TOKENS_PER_DEFAULT_FOLD = 60_000
-_MIN_BLOCKS_PER_FOLD = 5
+_MAX_BLOCK_LENGTH = 125_000  # also how many positions a fold usually gives
+_MIN_WHOLE_DOCUMENTS = 8  # with fewer, folds cut through documents
+_MAX_WHOLE_DOCUMENT_SHARE = 0.25
 _MIN_FOLDS_FOR_TWO_VALID = 10
-_MAX_VALID_POSITIONS = 250_000
+_MAX_VALID_POSITIONS = 120_000
+_MAX_EXCERPT_LENGTH = 500_000
 _RUNS_PER_PARTIAL_FOLD = 20
 _FIT_BYTES_PER_CONTEXT = 90  # measured
 _FIT_MEMORY_MAX_DEPTH = 24  # longer contexts are rarely counted
 _GOLDEN_RATIO_CONJUGATE = (math.sqrt(5) - 1) / 2
 
 
-def _compute_fold_count(text: Text, fit_config: Config) -> int:
-    default_count = max(_MIN_DEFAULT_FOLDS, len(text.tokens) // _TOKENS_PER_DEFAULT_FOLD)
-    return fit_config.get("folds", default_count)
+def has_many_documents(text: Text) -> bool:
+    return len(text.document_starts) >= _MIN_WHOLE_DOCUMENTS
 
 
-def compute_block_length(text: Text, fit_config: Config) -> int:
-    blocks_per_fold = fit_config.get("min_blocks", _MIN_BLOCKS_PER_FOLD)
-    min_block_count = blocks_per_fold * _compute_fold_count(text, fit_config)
-    return max(1, min(fit_config["block"], len(text.tokens) // min_block_count))
+def _snap_to_documents(edges: Array, text: Text) -> Array:
+    """Move each of `edges` to the nearer end of its document, unless that is much of `text`."""
+    document_edges = np.append(text.document_starts, len(text.tokens))
+    documents = np.searchsorted(text.document_starts, edges, "right") - 1
+    starts = document_edges[documents]
+    stops = document_edges[documents + 1]
+    nearest_edges = np.where(edges - starts < stops - edges, starts, stops)
+    is_small = stops - starts <= _MAX_WHOLE_DOCUMENT_SHARE * len(text.tokens)
+    return np.where(is_small, nearest_edges, edges)
 
 
-def assign_folds(text: Text, fit_config: Config) -> list[Fold]:
-    """Return the folds of `text` in a low-discrepancy order: any prefix spans the whole text."""
-    fold_count = _compute_fold_count(text, fit_config)
-    block_length = compute_block_length(text, fit_config)
-    numbers = sorted(range(fold_count), key=lambda n: (n + 1) * _GOLDEN_RATIO_CONJUGATE % 1)
-    return [Fold(block_length, fold_count, number) for number in numbers]
+def _place_block_edges(text: Text, fit_config: Config, range_count: int, copies: Array) -> Array:
+    """Return the start of each block. The blocks have equal amounts of text that is not a copy."""
+    copied_counts = np.append(0, np.cumsum(copies[:, 1] - copies[:, 0]))
+    original_count = len(text.tokens) - copied_counts[-1]
+    fold_length = original_count / fit_config["folds"]
+    blocks_per_fold = math.ceil(fold_length / fit_config.get("block", _MAX_BLOCK_LENGTH))
+    blocks_per_fold = max(blocks_per_fold, fit_config.get("min_blocks", range_count))
+    block_count = min(fit_config["folds"] * blocks_per_fold, original_count)
+    edges = np.arange(block_count) * original_count // block_count
+    edges += copied_counts[np.searchsorted(copies[:, 0] - copied_counts[:-1], edges)]
+    if has_many_documents(text) and "block" not in fit_config:
+        return np.unique(_snap_to_documents(edges, text))
+    return edges
+
+
+def assign_folds(text: Text, fit_config: Config, range_count: int, copies: Array) -> list[Fold]:
+    """Deal blocks to folds in rotation. The other arguments are fields of a `Corpus`.
+
+    Like the held-out text, a fold is `range_count` blocks, or more if they would be very long. A
+    copy belongs to the fold of its source. Any prefix of the result spans the whole text.
+    """
+    edges = _place_block_edges(text, fit_config, range_count, copies)
+    cuts = np.unique(np.concatenate([edges, copies[:, 0], copies[:, 1], [len(text.tokens)]]))
+    ranges = np.column_stack([cuts[:-1], cuts[1:]])
+    copy_indices = np.searchsorted(copies[:, 1], cuts[:-1], "right")
+    is_copy = np.append(copies[:, 0], len(text.tokens))[copy_indices] <= cuts[:-1]
+    sources = np.where(is_copy, np.append(copies[:, 2], 0)[copy_indices], cuts[:-1])
+    fold_numbers = (np.searchsorted(edges, sources, "right") - 1) % fit_config["folds"]
+    numbers = np.unique(fold_numbers[~is_copy])
+    return [
+        Fold(ranges[(fold_numbers == number) & ~is_copy], ranges[fold_numbers == number])
+        for number in numbers[np.argsort((numbers + 1) * _GOLDEN_RATIO_CONJUGATE % 1)]
+    ]
 
 
 def _subsample_positions(positions: Array, count: int) -> Array:
@@ -2753,22 +2861,16 @@ def _subsample_positions(positions: Array, count: int) -> Array:
     return np.sort(positions[np.argsort(index_in_section, stable=True)[:count]])
 
 
-def _take_fold_batches(
-    counts: IndexedCorpus, folds: Iterator[Fold], depth: int, max_folds: int, max_positions: int
-) -> list[Batch]:
-    """Consume `folds` until either limit is reached, with one batch for each non-empty fold."""
-    batches: list[Batch] = []
-    remaining_count = max_positions
-    for fold in folds:
-        positions = fold.find_target_positions(counts.text)
-        if len(positions) > remaining_count:
-            positions = _subsample_positions(positions, remaining_count)
-        if len(positions):
-            batches.append(Batch(counts, counts.text, positions, depth, fold))
-            remaining_count -= len(positions)
-        if not remaining_count or len(batches) == max_folds:
-            break
-    return batches
+def _hide_fold_symbols(excerpt: Text, counts: IndexedCorpus, fold: Fold, min_count: int) -> Text:
+    """Make a token unknown if the text outside `fold` has fewer than `min_count` of it."""
+    vocabulary = excerpt.vocabulary
+    root, _ = counts.counter.get_roots(estimate_smoothed_root)
+    excluded_tokens = counts.text.tokens[fold.mark_excluded(len(counts.text.tokens))]
+    id_count = vocabulary.size + 2  # the last two are the sentence start and BOUNDARY
+    outside_counts = np.bincount(root.csr.tokens, root.csr.counts, id_count)
+    outside_counts -= np.bincount(excluded_tokens[excluded_tokens >= 0], minlength=id_count)
+    is_unknown = excerpt.is_target(excerpt.tokens) & (outside_counts[excerpt.tokens] < min_count)
+    return replace(excerpt, tokens=np.where(is_unknown, vocabulary.unknown_id, excerpt.tokens))
 
 
 class Experiment:
@@ -2795,18 +2897,43 @@ class Experiment:
     def counts(self) -> IndexedCorpus:
         return self.counts_type.build(self.select_counted_text(), self.max_depth)
 
+    def _make_fold_batch(self, fold: Fold, depth: int, max_positions: int) -> Batch:
+        """Return a fold as a text of its own, which has unknown tokens as held-out text would."""
+        counts = self.counts
+        stride = math.ceil(np.diff(fold.ranges).sum() / max(_MAX_EXCERPT_LENGTH, 2 * max_positions))
+        fold = fold._replace(ranges=fold.ranges[::stride])
+        excerpt = counts.text.take_excerpt(fold.list_indices())
+        if self.corpus.min_count:
+            excerpt = _hide_fold_symbols(excerpt, counts, fold, self.corpus.min_count)
+        positions = excerpt.find_target_positions()
+        if len(positions) > max_positions:
+            positions = _subsample_positions(positions, max_positions)
+        return Batch(counts, excerpt, positions, depth, fold)
+
+    def _take_fold_batches(
+        self, folds: list[Fold], depth: int, max_folds: int, max_positions: int
+    ) -> list[Batch]:
+        """Remove the first of `folds` until a limit is reached, and return a batch for each."""
+        fold_limit = min(_MAX_BLOCK_LENGTH, math.ceil(max_positions / 2))  # at least two batches
+        fold_limit = max(fold_limit, math.ceil(max_positions / max_folds))
+        batches: list[Batch] = []
+        while folds and max_positions and len(batches) < max_folds:
+            if batch := self._make_fold_batch(folds.pop(0), depth, min(fold_limit, max_positions)):
+                batches.append(batch)
+                max_positions -= len(batch)
+        return batches
+
     def prepare_training(self, depth: int, fit_config: Config) -> TrainingData:
         """Fit on folds of train. Without a validation text, the first folds are withheld."""
         counts = self.counts
-        folds = assign_folds(counts.text, fit_config)
-        unused_folds = iter(folds)
+        corpus = self.corpus
+        folds = assign_folds(counts.text, fit_config, corpus.heldout_range_count, corpus.copies)
         valid_fold_count = 2 if len(folds) >= _MIN_FOLDS_FOR_TWO_VALID else 1
-        valid_batches = self.prepare_valid(depth) or _take_fold_batches(
-            counts, unused_folds, depth, valid_fold_count, _MAX_VALID_POSITIONS
+        valid_batches = self.prepare_valid(depth) or self._take_fold_batches(
+            folds, depth, valid_fold_count, _MAX_VALID_POSITIONS
         )
-        fit_batches = _take_fold_batches(
-            counts, unused_folds, depth, len(folds), fit_config["max_positions"]
-        )
+        max_positions = fit_config["max_positions"]
+        fit_batches = self._take_fold_batches(folds, depth, max(1, len(folds)), max_positions)
         if not fit_batches:
             raise HarnessError("the corpus is too short to cross-fit: raise fit.folds")
 
@@ -3900,8 +4027,8 @@ RUN_SETTINGS: Schema = {
     "fit": {
         "recipe": Setting(str, "crossfit"),
         "max_positions": Setting(int, low=1),
-        "folds": Setting(int, low=3, high=1_000),
-        "block": Setting(int, 4_000, low=1, high=MAX_TOKENS),
+        "folds": Setting(int, 20, low=3, high=1_000),
+        "block": Setting(int, low=1, high=MAX_TOKENS),
         "min_blocks": Setting(int, low=1),
         "seed": Setting(int, 0, low=0),
     },
@@ -4350,6 +4477,10 @@ def name_documents(file_name: str, documents: list[Document]) -> Documents:
     return {DocumentId(file_name, row): item for row, item in enumerate(documents, 1)}
 
 
+def list_file_names(documents: Documents) -> list[str]:
+    return list(dict.fromkeys(name.file_name for name in documents))
+
+
 def _load_unit_type(name: str, registry: Registry) -> type[Unit]:
     return _BUILTIN_UNITS.get(name) or registry.load(UNIT, name).value
 
@@ -4378,13 +4509,21 @@ def _validate_ranges(ranges: list[Any], length: int) -> list[list[int]]:
     return sorted(ranges)
 
 
+def count_heldout_ranges(split: Config) -> int:
+    if split.keys() <= {"tail"}:
+        return 1
+    return (
+        len(split["ranges"]) if "ranges" in split else split.get("chunks", DEFAULT_HELDOUT_CHUNKS)
+    )
+
+
 def _compute_heldout_ranges(split: Config, length: int) -> list[list[int]]:
     """Return the sorted [start, stop) offsets that `split` holds out of `length` tokens."""
     if split.keys() <= {"tail"}:
         tail_length = round(length * split.get("tail", DEFAULT_HELDOUT_SHARE))
         return [[length - tail_length, length]]
     if split.keys() <= {"ratio", "chunks", "seed"}:
-        chunk_count = split.get("chunks", DEFAULT_HELDOUT_CHUNKS)
+        chunk_count = count_heldout_ranges(split)
         chunk_length = int(length * split.get("ratio", DEFAULT_HELDOUT_SHARE) / chunk_count)
         train_length = length - chunk_length * chunk_count
         generator = random.Random(split.get("seed", 0))
@@ -4463,6 +4602,10 @@ class CorpusReader:
         """Delete from `parts` the documents that must not be scored, and return their names."""
         return []
 
+    def match_with_train(self, corpus: Corpus, parts: dict[str, Documents]) -> Corpus:
+        """Return `corpus` with its `copies` and overlap, and without the `parts` that train has."""
+        return corpus
+
     def _convert_inline_texts(self, labels: list[str]) -> Documents:
         documents = {}
         for number, label in enumerate(labels, 1):
@@ -4520,8 +4663,8 @@ def read_corpus(corpus_config: Config, split: Config) -> Corpus:
     unit = _configure_unit(corpus_config, registry)
     reader = load_extension(CorpusReader)(unit, corpus_config, registry)
     parts, duplicate_names = reader.read_parts(split)
-    heldout_files = list(dict.fromkeys(name.file_name for name in parts["heldout"]))
-    coded = {name: unit.encode_documents(list(parts.pop(name).values())) for name in list(parts)}
+    coded = {name: unit.encode_documents(list(part.values())) for name, part in parts.items()}
+    del parts["train"]
 
     symbols, is_open = unit.select_symbols(list(coded.values()), corpus_config)
     corpus_name = format_names(list(reader.checksums))
@@ -4536,20 +4679,26 @@ def read_corpus(corpus_config: Config, split: Config) -> Corpus:
     ids = {symbol: index for index, symbol in enumerate(symbols) if symbol in scored_symbols}
     texts |= {name: vocabulary.convert_codes(item, ids) for name, item in coded.items()}
     _require_enough_tokens(texts, corpus_name)
-    files = "1 file" if len(reader.checksums) == 1 else f"{len(reader.checksums)} files"
-    log.log(NOTICE, "read %s; held-out text is from %s", files, format_names(heldout_files))
 
     reader_hashes = [item.source_hash for item in registry.loaded.values()] + [reader.source_hash]
-    return Corpus(
+    is_learned = corpus_config["vocabulary"] == "open" and "word_list" not in corpus_config
+    corpus = Corpus(
         train=texts["train"],
         valid=texts.get("valid"),
         heldout=texts["heldout"],
         checksums=reader.checksums,
-        heldout_files=heldout_files,
+        heldout_files=list_file_names(parts["heldout"]),
         duplicate_files=duplicate_names,
         unseen_symbols=[symbol for symbol in scored_symbols if symbol not in ids],
         reader_hashes=[*reader_hashes, compute_sha256(json.dumps(unit.options).encode())],
+        scored_documents={name: list(part.values()) for name, part in parts.items()},
+        min_count=corpus_config.get("min_count", 1) if is_open and is_learned else 0,
+        heldout_range_count=count_heldout_ranges(split),
     )
+    corpus = reader.match_with_train(corpus, parts)
+    files = "1 file" if len(reader.checksums) == 1 else f"{len(reader.checksums)} files"
+    log.log(NOTICE, "read %s; held-out text is from %s", files, format_names(corpus.heldout_files))
+    return corpus
 
 
 # ---- Cells ---------------------------------------------------------------------------------------
@@ -4650,21 +4799,36 @@ class RunComponents:
                 self.models[role].state[name] = arrays[key]
 
 
+class ScoredPart(NamedTuple):
+    """The validation or the held-out text under a cell's models.
+
+    Attributes:
+        summaries: by role, the figures for the results.
+        arrays: by name, what a paired comparison needs besides the losses.
+    """
+
+    scores: Scores
+    summaries: dict[str, dict[str, Any]]
+    arrays: dict[str, Array]
+
+
 class CellOutcome(NamedTuple):
     """What running a cell gives.
 
     Attributes:
         losses: of the first model, on the last part scored.
+        arrays: `ScoredPart.arrays` of that part.
         error: why the cell's settings cannot be combined. It then has no result.
     """
 
     result: dict[str, Any]
     losses: Array
+    arrays: dict[str, Array]
     error: str = ""
 
     @classmethod
     def from_error(cls, error: InvalidCombinationError) -> Self:
-        return cls({}, np.empty(0), str(error))
+        return cls({}, np.empty(0), {}, str(error))
 
 
 class CellRunner:
@@ -4698,9 +4862,7 @@ class CellRunner:
         components.fit_models(self.experiment, training._replace(initial_theta=initial_theta))
         return training.valid
 
-    def _score_part(
-        self, components: RunComponents, batches: list[Batch]
-    ) -> tuple[Scores, dict[str, Any]]:
+    def score_part(self, components: RunComponents, batches: list[Batch]) -> ScoredPart:
         scores = self.experiment.score_batches(components, batches)
         targets = np.concatenate([batch.targets for batch in batches])
         is_unknown = targets == self.experiment.corpus.train.vocabulary.unknown_id
@@ -4708,7 +4870,7 @@ class CellRunner:
             role: _summarize_losses(scores.losses[role], is_unknown, model)
             for role, model in components.models.items()
         }
-        return scores, summaries
+        return ScoredPart(scores, summaries, {"is_unknown": is_unknown})
 
     def run_cell(
         self, components: RunComponents, initial_theta: Mapping[str, float] = frozendict()
@@ -4718,13 +4880,13 @@ class CellRunner:
         result: dict[str, Any] = {"config": components.config, "theta": {}, "effects": {}}
         try:
             valid_batches = self._fit_models(components, initial_theta)
-            scores, result["valid"] = self._score_part(components, valid_batches)
+            scores, result["valid"], arrays = self.score_part(components, valid_batches)
         except InvalidCombinationError as error:
             return CellOutcome.from_error(error)
         if components.config["output"]["heldout"]:
-            scores, result["heldout"] = self._score_part(components, self._heldout_batches)
+            scores, result["heldout"], arrays = self.score_part(components, self._heldout_batches)
         result["profile"] = scores.trust_profile
-        result["versus_baselines"] = _compare_with_baselines(scores.losses)
+        result["versus_baselines"] = _compare_with_baselines(scores.losses, arrays["is_unknown"])
         result["notes"] = [
             f"{components.model_names[role]}: {note}"
             for role, model in components.models.items()
@@ -4735,7 +4897,7 @@ class CellRunner:
         result["seconds"] = time.perf_counter() - start_time
 
         first_losses = next(iter(scores.losses.values()))
-        return CellOutcome(result, first_losses.astype(np.float32))
+        return CellOutcome(result, first_losses.astype(np.float32), arrays)
 
 
 # ---- Runs ----------------------------------------------------------------------------------------
@@ -4821,7 +4983,7 @@ class GridRunner:
         started_cells = itertools.count()
 
         def run_depth(group: list[RunComponents]) -> list[CellOutcome]:
-            runner = CellRunner(experiment, group[0].depth)
+            runner = load_extension(CellRunner)(experiment, group[0].depth)
             outcomes = []
             for components in group:
                 report_progress("cells", next(started_cells), len(all_components))
@@ -4844,26 +5006,11 @@ class GridRunner:
     ) -> None:
         """Called as soon as a cell is finished, on any thread."""
 
+    def compare_cells(self, outcomes: Sequence[CellOutcome]) -> None:
+        """Called with the valid cells of a grid, to add their differences to their results."""
+
     def store_record(self, kind: str, content: Mapping[str, Any]) -> None:
         """Called with the results of a whole command."""
-
-
-def _identify_scored_text(config: Config) -> Hashable:
-    """Return a value that is equal for cells that are scored on the same text."""
-    uses_folds = not config["output"]["heldout"] and "valid" not in config["corpus"]
-    fold_keys = ("recipe", "folds", "block", "min_blocks") if uses_folds else ()
-    fold_settings = map(config["fit"].get, fold_keys)
-    return (identify_corpus(config), config["output"]["heldout"], *fold_settings)
-
-
-def _compare_cells(outcomes: list[CellOutcome]) -> None:
-    """Add `versus` to each result: its change from the first cell on the same text."""
-    base_indices: dict[Hashable, int] = {}
-    for index, (result, losses, _) in enumerate(outcomes):
-        base_index = base_indices.setdefault(_identify_scored_text(result["config"]), index)
-        if base_index != index:
-            change = compute_perplexity_change(outcomes[base_index].losses, losses)
-            result["versus"] = {"cell": base_index, **change}
 
 
 def run(
@@ -4889,7 +5036,7 @@ def run(
         else:
             outcome.result["varied"] = cell.varied
             valid_outcomes.append(outcome)
-    _compare_cells(valid_outcomes)
+    runner.compare_cells(valid_outcomes)
     results = [outcome.result for outcome in valid_outcomes]
     runner.store_record("run", {"cells": results, "skipped_cells": skipped_cells})
     return results
@@ -4928,7 +5075,8 @@ def format_settings(settings: Mapping[str, Any]) -> str:
 
 
 def format_score_table(results: list[dict[str, Any]]) -> str:
-    heldout_header = ["held-out ppl", "95% interval", "bits/token", "unknown", "known-token ppl"]
+    heldout_header = ["held-out ppl", "95% interval", "bits/token", "bits/byte"]
+    heldout_header += ["unknown", "known-token ppl"]
     rows = []
     for number, result in enumerate(results, 1):
         for role, valid_score in result["valid"].items():
@@ -4938,6 +5086,7 @@ def format_score_table(results: list[dict[str, Any]]) -> str:
                     score["ppl"],
                     "[{low:.3f}, {high:.3f}]".format(**score),
                     score["bits"],
+                    score.get("bits_per_byte"),
                     "{unknown} of {positions}".format(**score),
                     score["ppl_known"],
                 ]

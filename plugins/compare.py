@@ -4,33 +4,31 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from harness import Array, HarnessError, compute_perplexity_change, format_model_name
+from harness import CellOutcome, HarnessError, format_model_name
 
 from ._activations.source import count_lines
 from ._activations.summary import estimate_mean
+from ._runs.pairing import compare_outcomes
 from ._storage.program_store import load_programs
-from ._storage.run_store import flatten_config, get_primary_score, read_run
-
-TOKENIZATION_KEYS = (
-    *("format", "field", "encoding", "unit", "tokenizer", "dtype"),
-    *("keep_blank_lines", "min_count", "word_list"),
+from ._storage.run_store import (
+    PAIRING_ARRAYS,
+    StoredRun,
+    flatten_config,
+    get_primary_score,
+    read_run,
 )
 
 
 class _StoredCell(NamedTuple):
     run_name: str
     result: dict[str, Any]
-    losses: Array | None
+    outcome: CellOutcome | None  # unless its scores cannot be read
 
 
-def _identify_heldout_text(result: dict[str, Any]) -> list[Any]:
-    config = result["config"]
-    return [
-        list(result["checksums"].values()),
-        len(result.get("duplicate_files", [])),
-        config["split"],
-        [config["corpus"].get(key) for key in TOKENIZATION_KEYS],
-    ]
+def _load_outcome(run: StoredRun, result: dict[str, Any]) -> CellOutcome | None:
+    loaded = {name: run.load_cell_array(result, name) for name in ("losses", *PAIRING_ARRAYS)}
+    arrays = {name: array for name, array in loaded.items() if array is not None}
+    return CellOutcome(result, arrays.pop("losses"), arrays) if "losses" in arrays else None
 
 
 def _load_cells(run_name: str) -> list[_StoredCell]:
@@ -38,7 +36,7 @@ def _load_cells(run_name: str) -> list[_StoredCell]:
     results = run.record["cells"]
     if not all("heldout" in result for result in results):
         raise HarnessError(f"{run_name} has no held-out perplexities to compare")
-    return [_StoredCell(run_name, item, run.load_cell_array(item, "losses")) for item in results]
+    return [_StoredCell(run_name, item, _load_outcome(run, item)) for item in results]
 
 
 def _find_differences(config: dict[str, Any], base_config: dict[str, Any]) -> dict[str, Any]:
@@ -54,12 +52,11 @@ def _compare_cell(cell: _StoredCell, base: _StoredCell) -> dict[str, Any]:
         "run": cell.run_name,
         "model": format_model_name(role, score),
         "ppl": score["ppl"],
+        "bits_per_byte": score.get("bits_per_byte"),
         "differs": _find_differences(cell.result["config"], base.result["config"]),
     }
-    if cell is base or cell.losses is None or base.losses is None:
-        return row
-    if _identify_heldout_text(cell.result) == _identify_heldout_text(base.result):
-        row |= compute_perplexity_change(base.losses, cell.losses)
+    if cell is not base and cell.outcome and base.outcome:
+        row |= compare_outcomes(base.outcome, cell.outcome) or {}
     return row
 
 

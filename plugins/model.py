@@ -43,6 +43,7 @@ from ._storage.run_store import read_run
 lazy from ._inference.automaton import BackoffAutomaton, build_automaton
 lazy from ._inference.backends import Backend, State, make_backend, map_batches, prefers_automaton
 lazy from ._inference.context_cache import append_target, make_cached_batch
+lazy from ._scoring.byte_costs import ByteMeter
 
 BACKENDS = ("auto", "automaton", "trie")
 FILE_KEYS = ("tokenizer", "word_list")  # of [corpus], besides its text
@@ -111,7 +112,7 @@ class LanguageModel:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as `multiprocessing` makes, verifies its plugins and builds its backends."""
-        derived_names = ("fitted", "_backends")
+        derived_names = ("fitted", "byte_meter", "_backends")
         return {name: value for name, value in vars(self).items() if name not in derived_names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -164,6 +165,10 @@ class LanguageModel:
     @property
     def counts(self) -> IndexedCorpus:
         return self.fitted.counts
+
+    @once_property
+    def byte_meter(self) -> ByteMeter:
+        return ByteMeter(self.counts, self.fitted.omitted_symbols)
 
     def get_role(self, model: str | None = None) -> str:
         """Return `model`, or by default "gate", or the first baseline if there is no gate."""

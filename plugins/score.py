@@ -26,10 +26,10 @@ from harness import (
 from ._inference.backends import CONTEXTS_PER_CALL, Backend
 from ._inference.inputs import encode_complete_texts, encode_independent_texts, encode_word_lines
 from ._inference.steps import score_chunks
-from ._inference.totals import TokenScores, Totals
 from ._reading.files import find_files
 from ._reading.streaming import StreamingReader
 from ._runs.scheduler import connect_scheduler
+from ._scoring.totals import TokenScores, Totals
 from ._storage.annotator import ANNOTATOR, NewFields
 from ._storage.compression import find_compressor
 from ._storage.guard import OutputGuard, validate_output_directory
@@ -37,7 +37,14 @@ from .model import LanguageModel
 
 GROUPINGS = ("file", "record", "line", "token")
 SCORED_RECORDS_KIND = "file of scored records"
-RECORD_FIELD_TYPES = {"log_prob": float, "ppl": float, "token_count": int}
+RECORD_FIELD_TYPES = {
+    "log_prob": float,
+    "ppl": float,
+    "token_count": int,
+    "unknown": int,
+    "bits_per_byte": float,
+    "byte_count": int,
+}
 
 type Row = dict[str, Any]
 
@@ -97,12 +104,13 @@ def _split_lines(document: Document, vocabulary: Vocabulary) -> list[Document]:
     return lines if isinstance(document, str) else [np.frombuffer(line, np.uint8) for line in lines]
 
 
-def _encode_lines(documents: list[Any], vocabulary: Vocabulary) -> Text:
+def _encode_lines(documents: list[Any], vocabulary: Vocabulary) -> tuple[Text, list[Any]]:
+    """Return a text with a segment for each line, and documents that have the same tokens."""
     if vocabulary.get_unit().has_sentences:
         terminated = (text.removesuffix("\n") + "\n" for text in documents if text)
-        return encode_word_lines("".join(terminated), vocabulary)
+        return encode_word_lines("".join(terminated), vocabulary), documents
     lines = [line for document in documents for line in _split_lines(document, vocabulary)]
-    return encode_independent_texts(lines, vocabulary)
+    return encode_independent_texts(lines, vocabulary), lines
 
 
 @contextmanager
@@ -131,24 +139,34 @@ class _FileScorer:
     def _backend(self) -> Backend:
         return self._language_model.get_backend(self._options.model, self._job_size)
 
-    def _make_scores(self, tokens: Array, log_probs: Array) -> TokenScores:
-        recipe = self._language_model.components.recipe
-        return TokenScores(tokens, -recipe.compute_losses(log_probs))
+    def _make_scores(self, text: Text, log_probs: Array) -> TokenScores:
+        losses = self._language_model.components.recipe.compute_losses(log_probs)
+        return TokenScores(text.tokens[text.is_target(text.tokens)], -losses)
 
-    def _score_as_one_text(self, path: Path) -> Iterator[TokenScores]:
-        skip_count = self._options.skip
-        for tokens, log_probs in score_chunks(self._backend, self.reader.read_chunks(path)):
-            yield self._make_scores(tokens[skip_count:], log_probs[skip_count:])
-            skip_count = max(0, skip_count - len(tokens))
-
-    def _score_segments(self, text: Text) -> Totals:
+    def _sum_segments(
+        self, text: Text, documents: list[Document], log_probs: Array, skip: int
+    ) -> Totals:
         is_target = text.is_target(text.tokens)
-        scores = self._make_scores(text.tokens[is_target], self._backend.compute_log_probs(text))
+        costs = self._language_model.byte_meter.measure_text(text, documents)
         lengths = np.add.reduceat(is_target, text.segment_starts, dtype=np.int32)
-        return Totals.sum_segments(scores, lengths, self._vocabulary, self._options.skip)
+        scores = self._make_scores(text, log_probs)
+        return Totals.sum_segments(
+            scores, costs.select_tokens(is_target), lengths, self._vocabulary, skip
+        )
 
-    def _score_records(self, texts: list[Any]) -> Totals:
-        return self._score_segments(encode_complete_texts(texts, self._vocabulary))
+    def _score_as_one_text(self, path: Path) -> Iterator[tuple[Text, list[Document], Array, int]]:
+        """Yield the arguments of `_sum_segments` for each chunk."""
+        skip_count = self._options.skip
+        for chunk, text, log_probs in score_chunks(self._backend, self.reader.read_chunks(path)):
+            yield text, chunk.documents, log_probs, skip_count
+            skip_count = max(0, skip_count - len(log_probs))
+
+    def _score_segments(self, text: Text, documents: list[Document]) -> Totals:
+        log_probs = self._backend.compute_log_probs(text)
+        return self._sum_segments(text, documents, log_probs, self._options.skip)
+
+    def _score_records(self, documents: list[Document]) -> Totals:
+        return self._score_segments(encode_complete_texts(documents, self._vocabulary), documents)
 
     def _annotate_records(self, path: Path, output_path: Path) -> Totals:
         """Write the records of `path` with their scores, and return the sum over the file."""
@@ -157,14 +175,11 @@ class _FileScorer:
 
         def compute_fields(texts: list[str]) -> dict[str, list[Any]]:
             nonlocal file_totals
-            totals = self._score_records(texts)
+            totals = self._score_records(list(map(self.reader.unit.convert_record, texts)))
             file_totals = file_totals.add_segments(totals)
-            columns = (
-                totals.log_probs.tolist(),
-                totals.list_perplexities(),
-                totals.token_counts.tolist(),
-            )
-            return dict(zip(field_types, columns, strict=True))
+            columns = totals.compute_columns()
+            columns["token_count"] = columns["tokens"]
+            return {prefix + name: columns[name] for name in RECORD_FIELD_TYPES}
 
         field_types = {prefix + name: item for name, item in RECORD_FIELD_TYPES.items()}
         annotator = self.reader.registry.load(ANNOTATOR, self.reader.select_format(path))
@@ -182,13 +197,14 @@ class _FileScorer:
             yield self._annotate_records(path, output_path).list_rows([common_fields])
         elif by == "file":
             totals = Totals.make_zero()
-            for scores in self._score_as_one_text(path):
-                lengths = np.array([len(scores.tokens)])
-                totals = totals.add_segments(Totals.sum_segments(scores, lengths, self._vocabulary))
+            for arguments in self._score_as_one_text(path):
+                totals = totals.add_segments(self._sum_segments(*arguments))
             yield totals.list_rows([common_fields])
         elif by == "token":
             first_index = self._options.skip
-            for scores in self._score_as_one_text(path):
+            for text, _, log_probs, skip_count in self._score_as_one_text(path):
+                tokens, log_probs = self._make_scores(text, log_probs)
+                scores = TokenScores(tokens[skip_count:], log_probs[skip_count:])
                 yield TokenRows(common_fields, first_index, scores)
                 first_index += len(scores.tokens)
         elif by == "record":
@@ -199,8 +215,8 @@ class _FileScorer:
             line_fields = (common_fields | {"line": number} for number in itertools.count(1))
             for chunk in self.reader.read_chunks(path):
                 if any(map(len, chunk.documents)):
-                    text = _encode_lines(chunk.documents, self._vocabulary)
-                    yield self._score_segments(text).list_rows(line_fields)
+                    text, documents = _encode_lines(chunk.documents, self._vocabulary)
+                    yield self._score_segments(text, documents).list_rows(line_fields)
 
     def score_file(self, task: FileTask) -> Iterator[RowBlock]:
         label = self._language_model.get_model(self._options.model).label

@@ -24,6 +24,8 @@ def _summarize_seeds(cells: list[dict[str, Any]], role: str) -> Record:
         perplexities = [score["ppl"] for score in scores]
         figures[f"{part}_ppl"] = statistics.fmean(perplexities) if scores else None
         figures[f"{part}_sd"] = statistics.stdev(perplexities) if len(scores) > 1 else None
+        rates = [score.get("bits_per_byte") for score in scores]
+        figures[f"{part}_bits_per_byte"] = statistics.fmean(rates) if any(rates) else None
     for key in ("low", "high"):
         figures[f"heldout_{key}"] = scores[0][key] if len(scores) == 1 else None
     return figures | {"seeds": len(cells) if len(cells) > 1 else None}

@@ -83,6 +83,14 @@ def make_word_text(seed):
     return vocabulary.encode([make_prose(900, seed)])
 
 
+def make_fold(text, block_length, fold_count, number):
+    """Return a fold of every `fold_count`-th block, and the target positions in it."""
+    starts = np.arange(number * block_length, len(text.tokens), fold_count * block_length)
+    ranges = np.column_stack([starts, starts + block_length])
+    positions = text.find_target_positions()
+    return harness.Fold(ranges, ranges), positions[positions // block_length % fold_count == number]
+
+
 def write_file(path, text):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(textwrap.dedent(text), encoding="utf-8")

@@ -15,10 +15,11 @@ from .._storage.run_store import (
     flatten_config,
     get_model_name,
     get_primary_score,
+    select_measure,
 )
 from .page import Page
 
-MAX_PLOTTED_PERPLEXITY_RATIO = 3  # a line far above the best would compress the others
+MAX_PLOTTED_RATIO = 3  # a line far above the best would compress the others
 MAX_LEGEND_LABEL_LENGTH = 60
 TICK_LABEL_WIDTH = 16
 MIN_LOGARITHMIC_RATIO = 16  # between the largest and the smallest value on an axis
@@ -28,10 +29,17 @@ SCORE_COLUMNS = {
     "low": "low",
     "high": "high",
     "bits": "bits",
+    "bits_per_byte": "bits per byte",
     "unknown": "unknown",
     "ppl_known": "known-token ppl",
 }
-CHANGE_COLUMNS = {"delta": "change", "low": "change low", "high": "change high"}
+CHANGE_COLUMNS = {
+    "delta": "change",
+    "low": "change low",
+    "high": "change high",
+    "measure": "change in",
+}
+MEASURE_NAMES = {"ppl": "perplexity", "bits_per_byte": "bits per byte"}
 
 type Cell = dict[str, Any]
 
@@ -90,7 +98,7 @@ def _format_line_label(cell: Cell, role: str, part: str, axis_key: str) -> str:
     return " ".join(words)
 
 
-def _add_perplexity_chart(page: Page, cells: list[Cell], part: str, title: str) -> None:
+def _add_score_chart(page: Page, cells: list[Cell], part: str, measure: str, title: str) -> None:
     """Plot each model against the varied key, through the mean over any seeds."""
     axis_key = _select_axis_key(cells)
     x_values = [cell["varied"].get(axis_key, cell["config"]["model"]["depth"]) for cell in cells]
@@ -102,13 +110,13 @@ def _add_perplexity_chart(page: Page, cells: list[Cell], part: str, title: str) 
     for cell, x_value in zip(cells, x_values, strict=True):
         for role, score in cell[part].items():
             line = lines[_format_line_label(cell, role, part, axis_key), role == "gate"]
-            line[x_value if is_numeric else ticks.index(x_value)].append(score["ppl"])
+            line[x_value if is_numeric else ticks.index(x_value)].append(score[measure])
 
-    best_perplexity = min(score["ppl"] for cell in cells for score in cell[part].values())
+    best_value = min(score[measure] for cell in cells for score in cell[part].values())
     with page.add_chart(f"{title} by {axis_key}") as axes:
         for (label, is_gate), line in lines.items():
             means = [np.mean(line[x_value]) for x_value in sorted(line)]
-            if min(means) < MAX_PLOTTED_PERPLEXITY_RATIO * best_perplexity:
+            if min(means) < MAX_PLOTTED_RATIO * best_value:
                 style = "o-" if is_gate else "s:"
                 axes.plot(sorted(line), means, style, label=label[:MAX_LEGEND_LABEL_LENGTH])
         if is_numeric and ticks[-1] >= MIN_LOGARITHMIC_RATIO * ticks[0] > 0:
@@ -116,16 +124,17 @@ def _add_perplexity_chart(page: Page, cells: list[Cell], part: str, title: str) 
             axes.minorticks_off()
         tick_labels = [textwrap.fill(str(tick), TICK_LABEL_WIDTH) for tick in ticks]
         axes.set_xticks(ticks if is_numeric else range(len(ticks)), tick_labels)
-        axes.set(xlabel=axis_key, ylabel="perplexity")
+        axes.set(xlabel=axis_key, ylabel=MEASURE_NAMES[measure])
 
 
 def add_perplexities(page: Page, cells: list[Cell]) -> None:
     part = "heldout" if all("heldout" in cell for cell in cells) else "valid"
-    title = "Held-out perplexity" if part == "heldout" else "Validation perplexity"
+    measure = select_measure(cells, part)
+    title = f"{'Held-out' if part == 'heldout' else 'Validation'} {MEASURE_NAMES[measure]}"
     page.add_section(
         title, "Intervals are 95%, from a block bootstrap. Changes are paired, on common positions."
     )
-    _add_perplexity_chart(page, cells, part, title)
+    _add_score_chart(page, cells, part, measure, title)
     if len(cells) > 1:
         settings = [[n, format_settings(cell["varied"])] for n, cell in enumerate(cells, 1)]
         page.add_table("cells", ["cell", "settings"], settings)
@@ -135,7 +144,7 @@ def add_perplexities(page: Page, cells: list[Cell]) -> None:
         primary_role, _ = get_primary_score(cell, part)
         for role, score in cell[part].items():
             change = cell.get("versus", {}) if role == primary_role else {}
-            values = [*(score[key] for key in SCORE_COLUMNS), *map(change.get, CHANGE_COLUMNS)]
+            values = [*map(score.get, SCORE_COLUMNS), *map(change.get, CHANGE_COLUMNS)]
             rows.append([number, format_model_name(role, score), *values])
     header = ["cell", "model", *SCORE_COLUMNS.values(), *CHANGE_COLUMNS.values()]
     page.add_table("perplexity", header, rows)
@@ -185,7 +194,14 @@ def add_trust_profiles(page: Page, cells: list[Cell]) -> None:
 
 def add_provenance(page: Page, record: dict[str, Any], cell: Cell, caption: str) -> None:
     page.add_section("Config", f"{caption}The resolved config, the data files and the versions.")
-    keys = ("config", "checksums", "heldout_files", "duplicate_files", "shadowing_files")
+    keys = (
+        "config",
+        "checksums",
+        "heldout_files",
+        "heldout_overlap",
+        "duplicate_files",
+        "shadowing_files",
+    )
     provenance = {key: cell[key] for key in keys if key in cell} | {"versions": record["versions"]}
     text = json.dumps(provenance, indent=1)
     page.add_html(t"<details><summary>Show</summary><pre>{text}</pre></details>")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from harness import (
+    BOUNDARY,
     MAX_DEPTH,
     NO_CHILDREN,
     Array,
@@ -18,8 +19,26 @@ from harness import (
     require_memory,
 )
 
-from .backends import BYTES_PER_CONTEXT, estimate_context_count
 from .links import NgramRows, match_ngrams
+
+BYTES_PER_CONTEXT = 200  # measured at the peak of `build_automaton`
+MAX_SAMPLED_SLOTS = 20_000
+
+
+def estimate_context_count(counts: IndexedCorpus, max_length: int) -> int:
+    """Count, in a sample of slots, the first occurrences of contexts of up to `max_length`."""
+    trie = counts.trie
+    stride = 1 + len(trie.sorted_positions) // MAX_SAMPLED_SLOTS
+    slots = stride * np.arange(len(trie.sorted_positions) // stride)
+    slots += np.random.default_rng(0).integers(stride, size=len(slots))  # for a repeated text
+    positions = trie.sorted_positions[slots]
+    lcp_lengths = trie.lcp_lengths[slots]
+    has_context = trie.next_tokens[slots] >= 0
+    sampled_count = 0
+    for length in range(1, max_length + 1):
+        has_context &= trie.symbols.take(positions - length, mode="clip") != BOUNDARY
+        sampled_count += int(np.count_nonzero(has_context & (lcp_lengths < length)))
+    return 1 + stride * sampled_count
 
 
 class _AllContextSelector:

@@ -11,6 +11,7 @@ import numpy as np
 
 from harness import (
     BOUNDARY,
+    MAX_TOKENS,
     Array,
     Batch,
     HarnessError,
@@ -25,6 +26,7 @@ from harness import (
 )
 
 from .._reading.words import get_word_table
+from .all_contexts import BYTES_PER_CONTEXT, estimate_context_count
 from .automaton import (
     BackoffAutomaton,
     advance_by_word,
@@ -40,10 +42,8 @@ from .inputs import TokenConverter, encode_complete_texts
 
 TOKENS_PER_SCORING_TASK = 50_000
 TEXTS_PER_TASK = 2_500
-VIEW_HISTORY_LENGTH = 4_096  # views receive at least this many earlier tokens
+MIN_HISTORY_LENGTH = 4_096  # a model that is not a backoff chain receives this many earlier tokens
 
-BYTES_PER_CONTEXT = 200  # measured at the peak of `build_automaton`
-MAX_SAMPLED_SLOTS = 20_000
 MAX_AUTOMATON_MEMORY_SHARE = 0.25
 CONTEXTS_PER_CALL = 3_000  # precomputing this many takes about as long as one call to the trie
 
@@ -86,16 +86,20 @@ class Backend(ABC):
         self.vocabulary = counts.text.vocabulary
         self.converter = TokenConverter(self.vocabulary)
 
-    def count_obsolete_tokens(self, token_count: int) -> int:
+    def count_obsolete_tokens(self, token_count: int, view_length: int = MAX_TOKENS) -> int:
         """Return how many of the first of `token_count` tokens no later prediction needs.
 
         It is a multiple of an adaptive model's `history_length`, so that its windows do not move.
+        A view can read any earlier token: `view_length` is how many to keep for that.
         """
         if self.model.get_chain():
             return max(0, token_count - self.depth)
-        period = self.model.history_length or VIEW_HISTORY_LENGTH
-        excess_count = token_count - self.model.history_length - VIEW_HISTORY_LENGTH
-        return max(0, excess_count // period * period)
+        has_views = self.model.components.config["model"].get("views")
+        needed_count = self.model.history_length + (
+            view_length if has_views else MIN_HISTORY_LENGTH
+        )
+        period = self.model.history_length or MIN_HISTORY_LENGTH
+        return max(0, (token_count - needed_count) // period * period)
 
     @abstractmethod
     def compute_log_probs(self, text: Text, first_index: int = 0) -> Array:
@@ -268,22 +272,6 @@ class WordAutomatonBackend(AutomatonBackend):
             if result[1] >= 0:
                 return result
         return super().advance_state(state, token)
-
-
-def estimate_context_count(counts: IndexedCorpus, max_length: int) -> int:
-    """Count, in a sample of slots, the first occurrences of contexts of up to `max_length`."""
-    trie = counts.trie
-    stride = 1 + len(trie.sorted_positions) // MAX_SAMPLED_SLOTS
-    slots = stride * np.arange(len(trie.sorted_positions) // stride)
-    slots += np.random.default_rng(0).integers(stride, size=len(slots))  # for a repeated text
-    positions = trie.sorted_positions[slots]
-    lcp_lengths = trie.lcp_lengths[slots]
-    has_context = trie.next_tokens[slots] >= 0
-    sampled_count = 0
-    for length in range(1, max_length + 1):
-        has_context &= trie.symbols.take(positions - length, mode="clip") != BOUNDARY
-        sampled_count += int(np.count_nonzero(has_context & (lcp_lengths < length)))
-    return 1 + stride * sampled_count
 
 
 def prefers_automaton(counts: IndexedCorpus, max_length: int, job_size: float) -> bool:

@@ -9,6 +9,8 @@ from harness import Array, Text, Unit
 from .._reading.streaming import Chunk
 from .backends import Backend
 
+VIEW_HISTORY_LENGTH = 1_000_000  # views receive at least this many earlier tokens of a file
+
 
 def _join_texts(history: Text, text: Text, continues_document: bool) -> Text:
     """Return `history` and then `text`, as one segment. By words, both have whole sentences."""
@@ -41,15 +43,15 @@ def _move_cuts(chunks: Iterable[Chunk], unit: Unit) -> Iterator[Chunk]:
         yield pending
 
 
-def score_chunks(backend: Backend, chunks: Iterable[Chunk]) -> Iterator[tuple[Array, Array]]:
-    """Yield each chunk's target ids and their log-probabilities, given the chunks before it."""
+def score_chunks(backend: Backend, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, Text, Array]]:
+    """Yield each chunk, its text, and the targets' log-probabilities given the chunks before it."""
     vocabulary = backend.vocabulary
     history = backend.counts.text.take_prefix(0)
     for chunk in _move_cuts(chunks, vocabulary.get_unit()):
         new_text = vocabulary.encode(chunk.documents)
         text = _join_texts(history, new_text, chunk.continues_document)
         first_index = len(text.tokens) - len(new_text.tokens) + 1
-        targets = new_text.tokens[new_text.is_target(new_text.tokens)]
-        yield targets, backend.compute_log_probs(text, first_index)
-        obsolete_count = backend.count_obsolete_tokens(len(text.tokens) - 2)  # less two BOUNDARYs
+        yield chunk, new_text, backend.compute_log_probs(text, first_index)
+        token_count = len(text.tokens) - 2  # less two BOUNDARYs
+        obsolete_count = backend.count_obsolete_tokens(token_count, VIEW_HISTORY_LENGTH)
         history = text.take_suffix(1 + obsolete_count) if obsolete_count else text

@@ -218,15 +218,9 @@ def _index_every_position(symbols: Array, text: Text, depth: int) -> ContextTabl
 
 
 def make_adaptive_sources(batch: Batch, view_streams: list[Array]) -> list[CountSource]:
-    """Return counts over the text before each position: for each depth from 0, then each view.
-
-    In the fit, that text is the concatenation of the fold's blocks.
-    """
-    if batch.fold:
-        indices = batch.fold.find_indices(batch.text)
-    else:
-        first_index = max(0, batch.positions[0] - ADAPTIVE_WINDOW - batch.depth)
-        indices = np.arange(first_index, batch.positions[-1] + 1)
+    """Return counts over the text before each position: for each depth from 0, then each view."""
+    first_index = max(0, batch.positions[0] - ADAPTIVE_WINDOW - batch.depth)
+    indices = np.arange(first_index, batch.positions[-1] + 1)
 
     def take_excerpt(symbols: Array) -> Array:
         return np.insert(symbols[indices], [0, len(indices)], BOUNDARY)

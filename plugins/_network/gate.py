@@ -1,16 +1,65 @@
 """What the gates that are networks have in common."""
 
+import math
 from typing import ClassVar
 
 import numpy as np
 
-from harness import Array, Batch, Model, RunComponents, Text, require_memory
+from harness import (
+    BOUNDARY,
+    Array,
+    Batch,
+    Model,
+    RunComponents,
+    Text,
+    TrainingData,
+    cache_per_owner,
+    require_memory,
+)
 
+from ..layout import get_layout
 from .layers import Network, estimate_scales, quantize_columns
 from .views import ViewSet
 
 POOL_BYTES_PER_PAIR = 12  # if every pair of a member and a token is distinct
 SAMPLE_LENGTH = 20_000
+
+# The short texts at the end of each batch of the fit.
+POSITIONS_PER_SHORT_TEXT = 1_000
+MIN_SHORT_TEXTS = 4
+MAX_SHORT_TEXT_LENGTH = 32
+MAX_SHORT_TEXT_SHARE = 0.2
+
+
+@cache_per_owner
+def _cut_short_texts(batch: Batch) -> Batch:
+    """Divide the end of `batch` into independent texts, of which half start a line if they can."""
+    text = batch.text
+    text_count = max(MIN_SHORT_TEXTS, len(batch) // POSITIONS_PER_SHORT_TEXT)
+    length = min(MAX_SHORT_TEXT_LENGTH, math.ceil(MAX_SHORT_TEXT_SHARE * len(batch) / text_count))
+    cuts = batch.positions[-length * text_count :: length].copy()
+    line_starts = np.flatnonzero(get_layout(text).is_newline[: batch.positions[-1]]) + 1
+    next_lines = np.searchsorted(line_starts, cuts[::2])
+    has_next_line = next_lines < len(line_starts)
+    cuts[::2][has_next_line] = line_starts[next_lines[has_next_line]]
+    cuts = np.unique(cuts)
+
+    def shift_indices(indices: Array) -> Array:
+        return indices + np.searchsorted(cuts, indices, "right")
+
+    new_starts = shift_indices(cuts) - 1
+    cut_text = Text(
+        np.insert(text.tokens, cuts, BOUNDARY),
+        text.vocabulary,
+        document_starts=np.union1d(shift_indices(text.document_starts), new_starts),
+        segment_starts=np.append(0, new_starts),
+    )
+    return Batch(batch.counts, cut_text, shift_indices(batch.positions), batch.depth, batch.fold)
+
+
+def add_text_starts(training: TrainingData) -> TrainingData:
+    """Return `training` with enough starts of texts for a network to learn to predict there."""
+    return training._replace(fit=list(map(_cut_short_texts, training.fit)))
 
 
 class NetworkGate(Model):

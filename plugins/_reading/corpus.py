@@ -1,26 +1,34 @@
 """Adds downloads, checksums, every file format and the removal of copies to `CorpusReader`."""
 
+import itertools
 from collections import Counter
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
+
+import numpy as np
 
 from harness import (
     CORPUS_PARTS,
     Config,
+    Corpus,
     CorpusReader,
     Documents,
     HarnessError,
     PluginKind,
     Registry,
     Setting,
+    Text,
     Unit,
     format_names,
     hash_module_sources,
+    list_file_names,
     log,
 )
 
+from .copies import compute_overlap, find_copied_documents, find_train_copies, is_repetitive
 from .documents import DocumentReader
 from .files import find_files
+from .matches import MatchIndex
 
 KEY_PREFIXES = {"path": "", **{part: f"{part}_" for part in CORPUS_PARTS}}
 
@@ -55,6 +63,13 @@ def _remove_duplicates(documents: Documents, parts: dict[str, Documents], unit: 
                 del part[name]
         seen_counts.update(hashes[name] for name in part)
     return duplicate_names
+
+
+def _make_copies_error(part_name: str, names: list[Any]) -> HarnessError:
+    return HarnessError(
+        f"every {part_name} document is a copy of text in an earlier part of the corpus: "
+        + format_names(names)
+    )
 
 
 class FileCorpusReader(CorpusReader):
@@ -105,14 +120,44 @@ class FileCorpusReader(CorpusReader):
         names = _remove_duplicates(documents, parts, self.unit)
         for part_name, part in parts.items():
             if names and not any(map(len, part.values())):
-                raise HarnessError(
-                    f"every {part_name} document is a copy of one in an earlier part of the "
-                    f"corpus: {format_names(names)}"
-                )
-        if names:
-            log.warning(
-                "excluded %d document(s) from the scores, as copies of earlier text: %s",
-                len(names),
-                format_names(names),
-            )
+                raise _make_copies_error(part_name, names)
         return names
+
+    def _remove_near_copies(
+        self, index: MatchIndex, text: Text, part_name: str, part: Documents
+    ) -> list[str]:
+        """Delete from `part`, which is `text`, the documents that are almost wholly in train."""
+        is_copied = find_copied_documents(text, index.find_matches(text), index.sizes.min_length)
+        if not is_copied.any():
+            return []
+        starts = self.unit.encode_documents(list(part.values())).list_document_starts()
+        has_tokens = np.diff(starts, append=len(text.tokens) - 1) > 1
+        is_copied = has_tokens & is_copied[np.searchsorted(text.document_starts, starts)]
+        names = list(itertools.compress(part, is_copied))
+        if len(names) == np.count_nonzero(has_tokens):
+            if part_name not in self.corpus_config or is_repetitive(text):
+                return []  # a split of one text that repeats itself, which the overlap shows
+            raise _make_copies_error(part_name, names)
+        for name in names:
+            del part[name]
+        return list(map(str, names))
+
+    def match_with_train(self, corpus: Corpus, parts: dict[str, Documents]) -> Corpus:
+        index = MatchIndex.build(corpus.train)
+        names = corpus.duplicate_files
+        for part_name, part in parts.items():
+            text = getattr(corpus, part_name)
+            if new_names := self._remove_near_copies(index, text, part_name, part):
+                names = names + new_names
+                corpus.scored_documents[part_name] = list(part.values())
+                text = text.vocabulary.encode(corpus.scored_documents[part_name])
+                corpus = corpus._replace(**{part_name: text})
+        if names:
+            message = "excluded %d document(s) from the scores, as copies of earlier text: %s"
+            log.warning(message, len(names), format_names(names))
+        return corpus._replace(
+            heldout_files=list_file_names(parts["heldout"]),
+            duplicate_files=names,
+            copies=find_train_copies(index, self.corpus_config),
+            heldout_overlap=compute_overlap(corpus.heldout, index.find_matches(corpus.heldout)),
+        )

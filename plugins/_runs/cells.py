@@ -21,6 +21,7 @@ from harness import (
 from .._storage.guard import encode_json
 from .._storage.probe import compute_probe, matches_probe
 from .._storage.run_directory import CELL_RESULT_FILE, CELL_SCORES_FILE, get_versions
+from .._storage.run_store import select_pairing_arrays
 
 HELDOUT_SAMPLE_LENGTH = 20_000
 
@@ -56,6 +57,7 @@ def save_cell(job: CellJob, experiment: Experiment, outcome: CellOutcome) -> Non
     sample_length = HELDOUT_SAMPLE_LENGTH if "heldout" in outcome.result else 1
     arrays = {
         "losses": outcome.losses,
+        **outcome.arrays,
         "sample": experiment.corpus.heldout.tokens[:sample_length],
         "probe": compute_probe(components),
         **components.export_states(),
@@ -90,7 +92,7 @@ def load_reusable_cell(job: CellJob, experiment: Experiment) -> CellOutcome | No
         with np.load(directory / CELL_SCORES_FILE) as arrays:
             restored.import_states(arrays, experiment.counts)
             if matches_probe(restored, arrays["probe"]):
-                return CellOutcome(result, arrays["losses"])
+                return CellOutcome(result, arrays["losses"], select_pairing_arrays(arrays))
     except Exception as error:  # absent, interrupted or corrupt: the cell is run again
         log.debug("cannot reuse %s: %s", directory, error)
     return None

@@ -23,6 +23,7 @@ from harness import (
 from .._reading.files import list_corpus_patterns
 from .._storage.run_directory import RunDirectory
 from .cells import CellJob, compute_cell_key, load_reusable_cell, save_cell
+from .pairing import add_changes
 from .scheduler import connect_scheduler
 
 
@@ -87,6 +88,7 @@ class StoringRunner(GridRunner):
                 key=key,
                 checksums=corpus.checksums,
                 heldout_files=corpus.heldout_files,
+                heldout_overlap=corpus.heldout_overlap,
                 duplicate_files=corpus.duplicate_files,
                 shadowing_files=job.components.registry.shadowing_files,
             )
@@ -97,6 +99,9 @@ class StoringRunner(GridRunner):
         self, components: RunComponents, experiment: Experiment, outcome: CellOutcome
     ) -> None:
         save_cell(self._pending_jobs.pop(components), experiment, outcome)
+
+    def compare_cells(self, outcomes: Sequence[CellOutcome]) -> None:
+        add_changes(outcomes)
 
     def store_record(self, kind: str, content: Mapping[str, Any]) -> None:
         if self._directory:

@@ -12,8 +12,7 @@ import numpy as np
 from harness import Array, HarnessError, map_in_threads
 
 MAGIC = b"CBGMODEL"
-VERSION = 2
-READABLE_VERSIONS = (1, 2)  # version 1 lacks some header keys and arrays, which have defaults
+VERSION = 3
 PREAMBLE = struct.Struct("<8sIII")  # magic, version, header length, header CRC-32
 ALIGNMENT = 64
 
@@ -44,7 +43,7 @@ class ArrayFile:
         if len(preamble) < PREAMBLE.size or not preamble.startswith(MAGIC):
             raise HarnessError(f"{path} is not a saved model, or is truncated")
         _, version, header_length, header_checksum = PREAMBLE.unpack(preamble)
-        if version not in READABLE_VERSIONS:
+        if not 1 <= version <= VERSION:
             raise HarnessError(
                 f"{path} has format version {version}, and this release reads up to {VERSION}"
             )
@@ -53,10 +52,11 @@ class ArrayFile:
         header_bytes = content[PREAMBLE.size : offset].tobytes()
         if zlib.crc32(header_bytes) != header_checksum:
             raise HarnessError(f"{path} is truncated or corrupt")
+        self.version = version
         self.checksum = header_checksum  # the header has the checksums of the arrays
         self.header: dict[str, Any] = json.loads(header_bytes)
 
-        self.arrays: dict[str, Array] = {}
+        self._stored_arrays: dict[str, Array] = {}
         for name, (dtype, shape, _) in self.header["arrays"].items():
             if np.dtype(dtype).kind not in "biuf":
                 raise HarnessError(f"{path} is corrupt: '{name}' is not a numeric array")
@@ -64,11 +64,12 @@ class ArrayFile:
             byte_count = math.prod(shape) * np.dtype(dtype).itemsize
             if offset + byte_count > len(content):
                 raise HarnessError(f"{path} is truncated")
-            self.arrays[name] = np.ndarray(shape, dtype, content, offset)
+            self._stored_arrays[name] = np.ndarray(shape, dtype, content, offset)
             offset += byte_count
+        self.arrays = self._stored_arrays.copy()  # a migration can replace some
 
     def verify_checksums(self) -> None:
-        checksums = map_in_threads(zlib.crc32, self.arrays.values())
-        for name, checksum in zip(self.arrays, checksums, strict=True):
+        checksums = map_in_threads(zlib.crc32, self._stored_arrays.values())
+        for name, checksum in zip(self._stored_arrays, checksums, strict=True):
             if checksum != self.header["arrays"][name][-1]:
                 raise HarnessError(f"{self.path} is corrupt: '{name}' has the wrong checksum")

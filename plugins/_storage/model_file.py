@@ -27,6 +27,7 @@ from harness import (
 )
 
 from .array_file import ArrayFile, write_array_file
+from .migrations import migrate_model
 from .probe import compute_probe, matches_probe
 from .stored_automaton import export_automata, import_automata, is_automaton_valid
 lazy from .._inference.automaton import BackoffAutomaton
@@ -46,23 +47,28 @@ class FittedModel(NamedTuple):
     Attributes:
         train: the whole train text, of which `counts.text` may be a prefix.
         unseen_symbols: the symbols that occur only in held-out text; None if not recorded.
+        omitted_symbols: the distinct symbols of train that are not in the vocabulary.
     """
 
     components: RunComponents
     counts: IndexedCorpus
     train: Text
     unseen_symbols: list[Any] | None
+    omitted_symbols: list[Any]
 
     @classmethod
     def from_experiment(cls, components: RunComponents, experiment: Experiment) -> Self:
         corpus = experiment.corpus
-        return cls(components, experiment.counts, corpus.train, corpus.unseen_symbols)
+        omitted_symbols = list(dict.fromkeys(corpus.train.unknown_symbols))
+        return cls(
+            components, experiment.counts, corpus.train, corpus.unseen_symbols, omitted_symbols
+        )
 
 
 def write_model(
     file: IO[bytes], model: FittedModel, automata: Mapping[str, BackoffAutomaton] = frozendict()
 ) -> None:
-    components, counts, train, unseen_symbols = model
+    components, counts, train, unseen_symbols, omitted_symbols = model
     arrays = {key: getattr(counts.trie, field) for key, field in TRIE_FIELD_BY_KEY.items()}
     arrays |= components.export_states()
     if len(train.tokens) != len(counts.text.tokens):
@@ -84,6 +90,7 @@ def write_model(
         "is_open": train.vocabulary.is_open,
         "unit_options": train.vocabulary.unit_options,
         "unseen_symbols": unseen_symbols,
+        "omitted_symbols": omitted_symbols,
         "alphabet": counts.trie.alphabet_size,
         "sorted_depth": counts.trie.depth,
         "plugins": plugins,
@@ -109,10 +116,9 @@ def _load_components(file: ArrayFile, plugin_directories: Iterable[str | Path]) 
 
 def _load_model(file: ArrayFile, plugin_directories: Iterable[str | Path]) -> FittedModel:
     header = file.header
-    corpus_config = header["config"]["corpus"]
-    is_open = header.get("is_open", corpus_config["vocabulary"] == "open")
-    unit_options = header.get("unit_options", {})
-    vocabulary = Vocabulary(corpus_config["unit"], header["symbols"], is_open, unit_options)
+    unit_name = header["config"]["corpus"]["unit"]
+    unit_options = header["unit_options"]
+    vocabulary = Vocabulary(unit_name, header["symbols"], header["is_open"], unit_options)
     trie = Trie(
         **{field: file.arrays[key] for key, field in TRIE_FIELD_BY_KEY.items()},
         excluded_mask=np.zeros(len(file.arrays["order"]), bool),
@@ -121,7 +127,7 @@ def _load_model(file: ArrayFile, plugin_directories: Iterable[str | Path]) -> Fi
         depth=header["sorted_depth"],
     )
     components = _load_components(file, plugin_directories)
-    document_starts = file.arrays.get("document_starts", np.zeros(1, np.int64))
+    document_starts = file.arrays["document_starts"]
     train = Text(file.arrays.get("train", trie.symbols), vocabulary, document_starts)
     counted_starts = document_starts[document_starts < len(trie.symbols) - 1]
     counted_text = (
@@ -129,7 +135,9 @@ def _load_model(file: ArrayFile, plugin_directories: Iterable[str | Path]) -> Fi
     )
     counts = components.recipe.counts_type(counted_text, trie)
     components.import_states(file.arrays, counts)
-    return FittedModel(components, counts, train, header.get("unseen_symbols"))
+    return FittedModel(
+        components, counts, train, header["unseen_symbols"], header["omitted_symbols"]
+    )
 
 
 def _is_within_bounds(trie: Trie) -> bool:
@@ -165,6 +173,7 @@ class ModelFile:
         self.plugin_directories = tuple(map(os.path.abspath, plugin_directories))
         try:
             self._file = ArrayFile(path)
+            migrate_model(self._file.version, self._file.header, self._file.arrays)
             self.checksum = self._file.checksum
             self.model = _load_model(self._file, self.plugin_directories)
             self.automata = import_automata(self._file.arrays, list(self.model.components.models))
@@ -189,7 +198,7 @@ class ModelFile:
             raise HarnessError(f"{self.path} is corrupt: it contains values that are out of range")
 
         remedy = "restore it, or refit the model"
-        data_hashes = self._file.header.get("plugin_data", {})
+        data_hashes = self._file.header["plugin_data"]
         changed_files = components.registry.find_changed_data_files(data_hashes)
         if changed_files := [path for path in changed_files if path.exists()]:  # else it moved
             names = format_names(changed_files)

@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,9 @@ from .run_directory import (
     RUN_FORMAT_VERSION,
     list_history_files,
 )
+
+TOKENIZATION_KEYS = ("unit", "tokenizer", "dtype", "keep_blank_lines", "min_count", "word_list")
+PAIRING_ARRAYS = ("is_unknown", "block_rates")
 
 
 class StoredRun(NamedTuple):
@@ -73,10 +77,30 @@ def get_primary_score(cell: dict[str, Any], part: str) -> tuple[str, dict[str, A
     return next(iter(cell[part].items()))
 
 
+def select_pairing_arrays(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Return `CellOutcome.arrays`, from the content of a cell's scores."""
+    return {name: arrays[name] for name in PAIRING_ARRAYS if name in arrays}
+
+
+def identify_tokens(cell: dict[str, Any]) -> str:
+    """Return a value that is equal for cells whose perplexities on one text are comparable."""
+    _, score = get_primary_score(cell, "heldout" if "heldout" in cell else "valid")
+    corpus_config = {"min_count": 1} | cell["config"]["corpus"]
+    has_unknown = score["unknown"] > 0  # a closed vocabulary has none
+    return repr([has_unknown, *map(corpus_config.get, TOKENIZATION_KEYS)])
+
+
+def select_measure(cells: list[dict[str, Any]], part: str) -> str:
+    """Return the key of the scores on `part` that ranks `cells`."""
+    has_bytes = all(get_primary_score(cell, part)[1].get("bits_per_byte") for cell in cells)
+    return "bits_per_byte" if has_bytes and len(set(map(identify_tokens, cells))) > 1 else "ppl"
+
+
 def find_best_cell(cells: list[dict[str, Any]]) -> int:
-    """Return the index of the cell with the lowest validation perplexity."""
-    perplexities = [get_primary_score(cell, "valid")[1]["ppl"] for cell in cells]
-    return perplexities.index(min(perplexities))
+    """Return the index of the cell with the best score on validation."""
+    measure = select_measure(cells, "valid")
+    values = [get_primary_score(cell, "valid")[1][measure] for cell in cells]
+    return values.index(min(values))
 
 
 def get_model_name(cell: dict[str, Any], role: str) -> str:

@@ -24,7 +24,9 @@ DECISIONS_PER_TILE = 16_000  # their inputs stay in the CPU cache while each sou
 def _compute_priors(lexicon: Lexicon, root: Array) -> tuple[TreePriors, Array]:
     """Return the priors, and int8 [node_count, NODE_WIDTH]: the inputs that describe each node."""
     nodes = lexicon.nodes
-    running_masses = np.append(0, np.cumsum(root[lexicon.leaf_tokens] + MIN_ROOT_PROBABILITY))
+    leaf_masses = root[lexicon.leaf_tokens] + MIN_ROOT_PROBABILITY
+    leaf_masses[-1] += lexicon.unknown_share
+    running_masses = np.append(0, np.cumsum(leaf_masses))
     left_masses = running_masses[nodes.splits] - running_masses[nodes.starts]
     right_masses = running_masses[nodes.stops] - running_masses[nodes.splits]
     masses = left_masses + right_masses

@@ -27,7 +27,7 @@ from harness import (
     split_range,
 )
 
-from .._network.gate import SAMPLE_LENGTH, NetworkGate
+from .._network.gate import SAMPLE_LENGTH, NetworkGate, add_text_starts
 from .._network.layers import Network, dequantize_inputs, map_shards
 from .._network.training import TrainingPlan, make_training_settings, train_parameters
 from .._network.views import ViewSet
@@ -41,6 +41,7 @@ SHARD_SIZE = 1_024
 SHARD_COUNT = 2
 WHITENING_SAMPLE_SIZE = 20_000
 MAX_LOGIT = 25.0
+MIN_UNKNOWN_SHARE = 0.001  # below it, a decision of its own is not worth the time
 DECISIONS_PER_CHUNK = 400_000  # bounds the memory for scoring
 EXAMPLE_OVERHEAD_BYTES = 24  # the prior, the answer and the shuffled index
 VIEW_BYTES_PER_TOKEN = 20  # measured, for each stream
@@ -68,6 +69,16 @@ class _BatchGroup(NamedTuple):
 
     lexicon: Lexicon
     batches: list[Batch]
+
+
+def _estimate_unknown_share(training: TrainingData) -> float:
+    """Return `Lexicon.unknown_share`, or 0 if train's own counts describe the unknown token."""
+    text = training.counts.text
+    unknown_id = text.vocabulary.unknown_id
+    targets = np.concatenate([batch.targets for batch in training.fit])
+    share = np.count_nonzero(targets == unknown_id) / (len(targets) + 1)
+    train_share = np.count_nonzero(text.tokens == unknown_id) / text.target_count
+    return float(share - train_share) if share > max(MIN_UNKNOWN_SHARE, 2 * train_share) else 0.0
 
 
 def _compute_log_sigmoid(logits: Array) -> Array:
@@ -144,10 +155,13 @@ class TreeGate(NetworkGate):
         if not all(batch.fold for batch in training.fit):
             group_count = 0
         batch_lists = [training.fit[index::group_count] for index in range(group_count)]
+        unknown_share = _estimate_unknown_share(training)
 
         def build_group(batches: list[Batch]) -> _BatchGroup:
             folds = [*valid_folds, *(batch.fold for batch in batches if batch.fold)]
-            lexicon = Lexicon.build(training.counts.text, folds, self.options["clusters"])
+            lexicon = Lexicon.build(
+                training.counts.text, folds, self.options["clusters"], unknown_share
+            )
             return _BatchGroup(lexicon, batches)
 
         *groups, last_group = map_in_threads(build_group, [*batch_lists, []])
@@ -224,7 +238,7 @@ class TreeGate(NetworkGate):
         return -float(log_probs.sum(dtype=float))
 
     def fit(self, training: TrainingData) -> None:
-        examples, fit_count = self.collect_examples(training)
+        examples, fit_count = self.collect_examples(add_text_starts(training))
         network = self._make_network(examples.inputs)
         parameters = self.initialize_parameters(network)
         self.state["network"] = parameters

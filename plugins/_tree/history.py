@@ -45,31 +45,22 @@ class History(NamedTuple):
 def _plan_history(batch: Batch, positions: Array) -> History:
     """Replay the latest 1 to 2 ADAPTIVE_WINDOWs of each position's segment.
 
-    A replay starts at a multiple of that length, so it does not depend on the batch. In the fit,
-    the text is the fold's blocks.
+    A replay starts at a multiple of that length, so it does not depend on the batch.
     """
     text = batch.text
-    if batch.fold:
-        available = batch.fold.find_indices(text)
-        stops = np.searchsorted(available, positions)
-        segment_starts = np.zeros(len(positions), np.int64)
-    else:
-        stops = positions
-        segment_starts = text.segment_starts[np.searchsorted(text.segment_starts, positions) - 1]
-    window_numbers = np.maximum((stops - segment_starts) // ADAPTIVE_WINDOW - 1, 0)
+    segment_starts = text.segment_starts[np.searchsorted(text.segment_starts, positions) - 1]
+    window_numbers = np.maximum((positions - segment_starts) // ADAPTIVE_WINDOW - 1, 0)
     starts = segment_starts + window_numbers * ADAPTIVE_WINDOW
 
     run_starts, position_runs, position_counts = np.unique(
         starts, return_inverse=True, return_counts=True
     )
-    run_lengths = stops[np.cumsum(position_counts) - 1] + 1 - run_starts
+    run_lengths = positions[np.cumsum(position_counts) - 1] + 1 - run_starts
     run_shifts = run_starts - (np.cumsum(run_lengths) - run_lengths)
     runs = np.repeat(np.arange(len(run_starts)), run_lengths)
     indices = np.arange(len(runs)) + run_shifts[runs]
     queries = np.full(len(runs), -1)
-    queries[stops - run_shifts[position_runs]] = np.arange(len(positions))
-    if batch.fold:
-        indices = available[indices]
+    queries[positions - run_shifts[position_runs]] = np.arange(len(positions))
     is_target = text.is_target(text.tokens[indices])
     indices = indices[is_target]
     leaves = text.lexicon.leaves[text.tokens[indices]]

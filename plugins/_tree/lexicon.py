@@ -1,13 +1,24 @@
 """What the tree gate learns about the vocabulary: frequencies, and a binary tree of classes."""
 
+import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from harness import Array, Fold, HarnessError, Text, borrowing_kernel, inline_kernel, kernel
+from harness import (
+    Array,
+    Fold,
+    HarnessError,
+    Text,
+    Vocabulary,
+    borrowing_kernel,
+    cache_per_owner,
+    inline_kernel,
+    kernel,
+)
 
 from .._inference.top_k import list_top_k
 from .clustering import build_clustered_tree, build_frequency_tree
@@ -83,6 +94,17 @@ def _list_path_nodes(nodes: TreeNodes, leaves: Array, offsets: Array) -> Array:
     return path_nodes
 
 
+@cache_per_owner
+def _sort_ids_by_hash(vocabulary: Vocabulary) -> Array:
+    """Return the ids in an order that says nothing about the text, and the unknown token last.
+
+    Ids can follow the text, so a tree that broke its ties by id would leak the excluded folds.
+    """
+    hashes = [zlib.crc32(ascii(symbol).encode()) for symbol in vocabulary.symbols]
+    hashes += [2**32] * vocabulary.is_open
+    return np.argsort(hashes, stable=True).astype(np.int32)
+
+
 @dataclass(frozen=True, eq=False)
 class Lexicon:
     """The vocabulary as the leaves of a binary tree.
@@ -91,33 +113,54 @@ class Lexicon:
         leaf_tokens: [vocab_size] the token id at each leaf.
         splits: `TreeNodes.splits`.
         frequencies: [vocab_size + 2] each id's share of the text; 0 for the special ids.
+        unknown_share: how much more of new text than of train is the unknown token. Unless that is
+            0, the root decides between it and all other tokens.
     """
 
     leaf_tokens: Array
     splits: Array
     frequencies: Array
+    unknown_share: float = 0.0
 
     @classmethod
-    def build(cls, text: Text, excluded_folds: Iterable[Fold] = (), clusters: bool = True) -> Self:
+    def build(
+        cls,
+        text: Text,
+        excluded_folds: Iterable[Fold] = (),
+        clusters: bool = True,
+        unknown_share: float = 0.0,
+    ) -> Self:
         """Learn from `text` without `excluded_folds`. Without `clusters`, split by frequency."""
+        vocabulary = text.vocabulary
         is_used = text.is_target(text.tokens)
         for fold in excluded_folds:
-            is_used[fold.find_indices(text)] = False
+            is_used &= ~fold.mark_excluded(len(text.tokens))
         tokens = text.tokens[is_used]
-        counts = np.bincount(tokens, minlength=text.vocabulary.size)
-        if clusters and len(tokens):
-            leaf_tokens, splits = build_clustered_tree(tokens[:MAX_CLUSTERED_TOKENS], counts)
-        else:
-            leaf_tokens, splits = build_frequency_tree(counts)
+        counts = np.bincount(tokens, minlength=vocabulary.size)
         frequencies = np.pad(counts / max(1, len(tokens)), (0, SPECIAL_ID_COUNT))
-        return cls(leaf_tokens, splits, frequencies)
+
+        order = _sort_ids_by_hash(vocabulary)
+        ranks = np.argsort(order)[tokens[:MAX_CLUSTERED_TOKENS]]
+        if unknown_share:
+            order = order[:-1]
+            ranks = ranks[ranks < len(order)]
+        if clusters and len(ranks):
+            leaf_ranks, splits = build_clustered_tree(ranks, counts[order])
+        else:
+            leaf_ranks, splits = build_frequency_tree(counts[order])
+        leaf_tokens = order[leaf_ranks]
+        if unknown_share:
+            leaf_tokens = np.insert(leaf_tokens, len(order), vocabulary.unknown_id)
+            splits = np.insert(splits, 0, len(order))
+        return cls(leaf_tokens, splits, frequencies, unknown_share)
 
     @classmethod
     def from_state(cls, state: Mapping[str, Array]) -> Self:
-        return cls(state["leaf_tokens"], state["splits"], state["frequencies"])
+        unknown_share = state["unknown_share"].item()
+        return cls(state["leaf_tokens"], state["splits"], state["frequencies"], unknown_share)
 
     def to_state(self) -> dict[str, Array]:
-        return {name: getattr(self, name) for name in ("leaf_tokens", "splits", "frequencies")}
+        return {item.name: np.atleast_1d(getattr(self, item.name)) for item in fields(self)}
 
     @cached_property
     def nodes(self) -> TreeNodes:
@@ -156,6 +199,7 @@ class Lexicon:
 
     def list_class_starts(self, level: int) -> Array:
         """Return the first leaf of each subtree that `level` decisions reach."""
+        level += self.unknown_share > 0
         return np.sort(np.append(0, self.splits[self.nodes.levels < level]))
 
     def get_classes(self, level: int) -> Array:

@@ -119,7 +119,7 @@ class PoolIndex:
         tokens = self._text.tokens
         leaves = np.where(self._text.is_target(tokens), self._leaves.take(tokens, mode="clip"), -1)
         if fold:
-            leaves[fold.find_indices(self._text)] = -1
+            leaves[fold.mark_excluded(len(tokens))] = -1
         return _count_windows(
             self._order, self._rows, self._windows, leaves, len(self._keys), len(self._leaves)
         )

@@ -8,8 +8,9 @@ import click
 from harness import format_settings, format_table, json_option, plugin, print_result
 
 from ..compare import compare_runs
+from ._changes import format_change
 
-MODEL_COLUMNS = {"model": "model", "ppl": "held-out ppl"}
+MODEL_COLUMNS = {"model": "model", "ppl": "held-out ppl", "bits_per_byte": "bits/byte"}
 PROGRAM_COLUMNS = {"method": "method", "median_lines": "median lines", "mean_test_f1": "test F1"}
 
 
@@ -18,7 +19,7 @@ def _format_comparison(rows: list[dict[str, Any]]) -> str:
     table_rows = []
     for index, row in enumerate(rows):
         if "delta" in row:
-            change = "{delta:+.4f} [{low:+.4f}, {high:+.4f}]".format(**row)
+            change = format_change(row, digits=4)
         else:
             change = "not comparable" if index else "-"
         settings = format_settings(row["differs"])

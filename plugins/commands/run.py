@@ -22,15 +22,15 @@ from harness import (
 )
 
 from .._storage.run_directory import resolve_output_directory
+from ._changes import format_change
 from ._run_options import add_config_options
 
 _CELLS_PER_WEIGHT_TABLE = 4
-_CHANGE_FORMAT = "{delta:+.3f} [{low:+.3f}, {high:+.3f}]"
 
 
 def _format_baseline_table(results: list[dict[str, Any]]) -> str:
     rows = [
-        [number, format_model_name(role, result["valid"][role]), _CHANGE_FORMAT.format(**change)]
+        [number, format_model_name(role, result["valid"][role]), format_change(change)]
         for number, result in enumerate(results, 1)
         for role, change in result["versus_baselines"].items()
     ]
@@ -70,10 +70,9 @@ def _format_change_table(results: list[dict[str, Any]]) -> str:
     for number, result in enumerate(results, 1):
         change = None
         if versus := result.get("versus"):
-            change = _CHANGE_FORMAT.format(**versus)
-            change += f" from cell {versus['cell'] + 1}"
+            change = f"{format_change(versus)} from cell {versus['cell'] + 1}"
         rows.append([number, change, format_settings(result["varied"])])
-    return format_table(["cell", "change in ppl on common positions", "settings"], rows)
+    return format_table(["cell", "paired change in ppl", "settings"], rows)
 
 
 def _format_weight(name: str, result: dict[str, Any]) -> str | None:
@@ -93,6 +92,8 @@ def _format_weight_table(results_by_number: dict[int, dict[str, Any]]) -> str:
 
 def _format_run_results(results: list[dict[str, Any]]) -> str:
     tables = [format_score_table(results)]
+    overlaps = dict.fromkeys(f"{result['heldout_overlap']:.1%}" for result in results)
+    tables.append(f"held-out tokens in long verbatim matches with train: {', '.join(overlaps)}")
     if any(result["versus_baselines"] for result in results):
         tables.append(_format_baseline_table(results))
     if len(results) > 1:

@@ -33,7 +33,7 @@ from .._network.count_sources import (
     make_view_source,
     summarize_source,
 )
-from .._network.gate import SAMPLE_LENGTH, NetworkGate
+from .._network.gate import SAMPLE_LENGTH, NetworkGate, add_text_starts
 from .._network.layers import (
     INPUT_SCALE,
     MAX_STORED_INPUT,
@@ -229,6 +229,9 @@ class Mixture(NetworkGate):
         return TrainingPlan(fit_count, total_count, shard_size, shard_count, self.seed)
 
     def fit(self, training: TrainingData) -> None:
+        self.fit_mixture(add_text_starts(training))
+
+    def fit_mixture(self, training: TrainingData) -> None:
         sample = training.fit[0]
         text = training.counts.text
         self.validate_views(

@@ -5,9 +5,11 @@ From the uniform distribution, for each depth from 0:
     q = trust (count_share p_counts(y|c) + (1 - count_share) p_continuations(y|c)) + (1 - trust) q
 
 Each p subtracts one discount from counts of 1 and another from larger ones, and is renormalised.
-All six values are sigmoids of linear functions of the context's columns.
+All six values are sigmoids of linear functions of the context's columns. Some columns are the
+values of Kneser-Ney, so the fit can start from that model, and is shrunk towards it.
 """
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ from harness import (
     BackoffWeights,
     Batch,
     CsrCounts,
+    IndexedCorpus,
     TrainingData,
     apply_sigmoid,
     borrowing_kernel,
@@ -31,6 +34,8 @@ from harness import (
     minimize_bfgs,
     plugin,
 )
+
+from .._kneser_ney import estimate_discounts, list_histograms
 
 # The gate's values. A discount for larger counts is twice its sigmoid.
 VALUE_NAMES = (
@@ -56,7 +61,21 @@ OWN_COLUMN_NAMES = (
     *("ln_mass", "ln_types", "ln_continuation_mass"),
     *("singleton_types", "continuation_singleton_types", "has_one_type"),
     *("at_depth_0", "at_depth_1", "at_max_depth"),
+    *("kneser_ney_trust", "kneser_ney_discount_1", "kneser_ney_discount_2"),  # as logits
 )
+
+# The weights that give Kneser-Ney, with one discount for all counts above 1. The others are 0.
+KNESER_NEY_WEIGHTS = {
+    "trust": {"kneser_ney_trust": 1},
+    "count_share": {"at_max_depth": 8, "bias": -4},
+    "discount_1": {"kneser_ney_discount_1": 1},
+    "discount_2": {"kneser_ney_discount_2": 1},
+    "continuation_discount_1": {"kneser_ney_discount_1": 1},
+    "continuation_discount_2": {"kneser_ney_discount_2": 1},
+}
+PRIOR_PRECISION = 10.0  # of each standardised weight
+MAX_DISCOUNT_SAMPLE = 1_000_000  # tokens; on more, the fit hardly depends on its start
+SIGMOID_RANGE = (0.02, 0.98)  # of a starting discount, so that its gradient does not vanish
 MAX_LOGIT = 20.0  # so that no discount removes a whole count
 MIN_PROBABILITY = 1e-300
 SORTED_DEPTHS = 3  # positions in the order of their contexts read the rows almost sequentially
@@ -105,10 +124,17 @@ def _compute_statistics(csr: CsrCounts, rows: slice) -> Array:
 
 
 @borrowing_kernel
-def _fill_own_columns(statistics: Array, depths: Array, max_depth: int, columns: Array) -> None:
-    """Fill `columns` [10, n]: OWN_COLUMN_NAMES, then ones for the bias. depths: [n]."""
+def _fill_own_columns(statistics: Array, depths: Array, discounts: Array, columns: Array) -> None:
+    """Fill `columns` [13, n]: OWN_COLUMN_NAMES, then ones for the bias.
+
+    depths: [n]. discounts: [max_depth + 1, 4], from `_estimate_start_discounts`.
+    """
     for row, depth in enumerate(depths):
+        is_deepest = depth == len(discounts) - 1
         type_count = max(1, statistics[row, TYPES])
+        kind_offset = 0 if is_deepest else 2
+        singletons = statistics[row, SINGLETONS + kind_offset]
+        removed = discounts[depth, 0] * singletons + discounts[depth, 1] * (type_count - singletons)
         columns[0, row] = compute_log_count(statistics[row, MASS])
         columns[1, row] = compute_log_count(type_count)
         columns[2, row] = compute_log_count(statistics[row, MASS + 2])
@@ -117,8 +143,23 @@ def _fill_own_columns(statistics: Array, depths: Array, max_depth: int, columns:
         columns[5, row] = type_count == 1
         columns[6, row] = depth == 0
         columns[7, row] = depth == 1
-        columns[8, row] = depth == max_depth
-        columns[9, row] = 1
+        columns[8, row] = is_deepest
+        columns[9, row] = math.log(statistics[row, MASS + kind_offset] / removed - 1)
+        columns[10, row] = discounts[depth, 2]
+        columns[11, row] = discounts[depth, 3]
+        columns[12, row] = 1
+
+
+def _estimate_start_discounts(counts: IndexedCorpus, depth: int) -> Array:
+    """Return [depth + 1, 4]: Kneser-Ney's discounts for 1 and for more, and their logits."""
+    if len(counts.text.tokens) > MAX_DISCOUNT_SAMPLE:
+        counts = IndexedCorpus.build(counts.text.take_prefix(MAX_DISCOUNT_SAMPLE // 4), depth)
+    small, double, large = estimate_discounts(counts, depth).T
+    histograms = np.array(list_histograms(counts, depth))
+    double_shares = histograms[:, 2] / np.maximum(histograms[:, 2:].sum(axis=1), 1)
+    mean_large = large + double_shares * (double - large)
+    sigmoids = np.column_stack([small, mean_large / 2]).clip(*SIGMOID_RANGE)
+    return np.hstack([sigmoids * (1, 2), np.log(sigmoids / (1 - sigmoids))])
 
 
 @inline_kernel
@@ -240,13 +281,14 @@ def _sample_positions(batch: _FitBatch, stride: int) -> _FitBatch:
 
 
 class DiscountObjective:
-    """The mean negative log-likelihood, over weights for standardised columns.
+    """The mean negative log-likelihood, over the change from `prior_theta`.
 
-    A unit normal prior keeps the weights finite on text that is fully predictable.
+    That change is for standardised columns, and has a normal prior of PRIOR_PRECISION.
     """
 
-    def __init__(self, parts: list[_FitBatch], vocab_size: int) -> None:
+    def __init__(self, parts: list[_FitBatch], vocab_size: int, prior_theta: Array) -> None:
         self._parts = parts
+        self._prior_theta = prior_theta
         self._uniform = 1 / vocab_size
         self._position_count = sum(len(part.rows) for part in parts)
         stride = 1 + self._position_count // HESSIAN_POSITIONS
@@ -260,7 +302,7 @@ class DiscountObjective:
         self.shape = (VALUE_COUNT, len(sample))
 
     def convert_to_raw(self, point: Array) -> Array:
-        return point.reshape(self.shape) @ self._to_raw_weights.T
+        return self._prior_theta + point.reshape(self.shape) @ self._to_raw_weights.T
 
     def _standardize_gradients(self, raw: Array) -> Array:
         """Convert [..., VALUE_COUNT, column_count + 1] to [..., parameter_count]."""
@@ -275,8 +317,8 @@ class DiscountObjective:
             return -np.log(probabilities).sum(), logit_gradients @ part.columns.T
 
         losses, gradients = zip(*map_in_threads(evaluate_part, self._parts), strict=True)
-        loss = sum(losses) + point @ point / 2
-        gradient = self._standardize_gradients(np.sum(gradients, axis=0)) + point
+        loss = sum(losses) + PRIOR_PRECISION * (point @ point) / 2
+        gradient = self._standardize_gradients(np.sum(gradients, axis=0)) + PRIOR_PRECISION * point
         return loss / self._position_count, gradient / self._position_count
 
     def estimate_inverse_hessian(self, point: Array) -> Array:
@@ -292,14 +334,14 @@ class DiscountObjective:
 
         gradients = np.vstack(map_in_threads(list_gradients, self._samples))
         hessian = gradients.T @ gradients / len(gradients)
-        damping = HESSIAN_DAMPING + 1 / self._position_count
+        damping = HESSIAN_DAMPING + PRIOR_PRECISION / self._position_count
         return np.linalg.inv(hessian + damping * np.eye(len(point)))
 
     def take_scoring_step(self, point: Array) -> Array:
         """Return `point` after a Fisher scoring step of at most MAX_LOGIT_STEP per value."""
         _, gradient = self.evaluate(point)
         step = -self.estimate_inverse_hessian(point) @ gradient
-        logit_changes = self.convert_to_raw(step) @ self._sample_columns
+        logit_changes = (self.convert_to_raw(step) - self._prior_theta) @ self._sample_columns
         max_changes = np.abs(logit_changes).max(axis=1, keepdims=True)
         factors = MAX_LOGIT_STEP / np.maximum(max_changes, MAX_LOGIT_STEP)
         return point + (factors * step.reshape(self.shape)).ravel()
@@ -307,7 +349,7 @@ class DiscountObjective:
 
 @plugin("model")
 class DiscountGate(BackoffChain):
-    """State: `theta` [VALUE_COUNT, column_count + 1] for raw columns, and their `spread`."""
+    """State: `theta` [VALUE_COUNT, column_count + 1], the columns' `spread`, and `discounts`."""
 
     def _stack_columns(self, batch: Batch, rows: slice | None) -> tuple[slice, Array, Array]:
         """Return `rows`, with the root if they are the first, and their statistics and columns."""
@@ -323,7 +365,7 @@ class DiscountGate(BackoffChain):
         for index, column in enumerate(feature_columns):
             columns[index, root_count:] = column
         own_columns = columns[len(feature_columns) :]
-        _fill_own_columns(statistics, table.depth[rows], batch.depth, own_columns)
+        _fill_own_columns(statistics, table.depth[rows], self.state["discounts"], own_columns)
         return rows, statistics, columns
 
     def _list_column_names(self) -> list[str]:
@@ -346,16 +388,25 @@ class DiscountGate(BackoffChain):
 
     def make_objective(self, training: TrainingData) -> DiscountObjective:
         parts = map_in_threads(self._arrange_batch, training.fit)
-        return DiscountObjective(parts, training.counts.text.vocabulary.size)
+        names = [*self._list_column_names(), "bias"]
+        prior_theta = np.zeros((VALUE_COUNT, len(names)))
+        own_indices = {name: index for index, name in enumerate(names)}  # they come last
+        for weights, value_name in zip(prior_theta, VALUE_NAMES, strict=True):
+            for name, weight in KNESER_NEY_WEIGHTS[value_name].items():
+                weights[own_indices[name]] = weight
+        return DiscountObjective(parts, training.counts.text.vocabulary.size, prior_theta)
 
     def fit(self, training: TrainingData) -> None:
+        self.state = {
+            "discounts": _estimate_start_discounts(training.counts, self.components.depth)
+        }
         objective = self.make_objective(training)
         start = np.zeros(objective.shape).ravel()
         for _ in range(SCORING_STEPS):
             start = objective.take_scoring_step(start)
         inverse_hessian = objective.estimate_inverse_hessian(start)
         optimum = minimize_bfgs(objective.evaluate, start, inverse_hessian, TOLERANCE)
-        self.state = {"theta": objective.convert_to_raw(optimum.point), "spread": objective.spread}
+        self.state |= {"theta": objective.convert_to_raw(optimum.point), "spread": objective.spread}
         self.notes = optimum.list_notes()
 
     def _compute_row_values(self, batch: Batch, rows: slice | None) -> tuple[slice, Array, Array]:

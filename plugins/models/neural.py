@@ -54,8 +54,8 @@ def _find_fit_positions(training: TrainingData) -> Array:
     text = training.counts.text
     is_fit_position = text.is_target(text.tokens)
     for batch in training.valid:
-        if batch.text is text:
-            is_fit_position[batch.positions] = False
+        if batch.fold:
+            is_fit_position &= ~batch.fold.mark_excluded(len(text.tokens))
     return np.flatnonzero(is_fit_position)
 
 

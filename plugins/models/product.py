@@ -25,6 +25,7 @@ from harness import (
 
 from .._inference.top_k import rank_top_k
 from .._network.count_sources import MASS, gather_counts
+from .._network.gate import add_text_starts
 from .._network.layers import (
     INPUT_SCALE,
     MAX_STORED_INPUT,
@@ -209,7 +210,7 @@ class ProductGate(Mixture):
             context_network.run_backward(parameters, context_activations, shift_gradients, gradient)
         return -float(log_probs[targets].sum())
 
-    def _fit_mixture(self, training: TrainingData) -> CandidateSet:
+    def _collect_candidates(self, training: TrainingData) -> CandidateSet:
         """Fit the mixture, and return the candidates of the fit and validation positions.
 
         This works on copies of the batches, whose large caches are freed one at a time.
@@ -218,7 +219,7 @@ class ProductGate(Mixture):
         batches = dict(enumerate(map(Batch.copy_uncached, [*training.fit, *training.valid])))
         batch_lengths = [len(batch) for batch in batches.values()]
         copies = list(batches.values())
-        super().fit(training._replace(fit=copies[:fit_count], valid=copies[fit_count:]))
+        self.fit_mixture(training._replace(fit=copies[:fit_count], valid=copies[fit_count:]))
         del copies
         return collect_examples(
             lambda index: self.build_candidates(batches.pop(index)), batch_lengths
@@ -231,7 +232,7 @@ class ProductGate(Mixture):
                 f"the corpus has {vocab_size:,} distinct tokens, and the product gate's limit is "
                 f'{MAX_VOCABULARY_SIZE:,}: set model.gate = "mlp"'
             )
-        candidates = self._fit_mixture(training)
+        candidates = self._collect_candidates(add_text_starts(training))
         plan = self.make_training_plan(training, SHARD_SIZE, SHARD_COUNT)
         parameters = self.initialize_parameters(*self._make_networks(candidates))
         compute_loss = partial(self.compute_product_loss, candidates)

@@ -14,7 +14,6 @@ from harness import (
     NOTICE,
     ROOT,
     CellOutcome,
-    CellRunner,
     Config,
     Corpus,
     HarnessError,
@@ -32,6 +31,7 @@ from harness import (
 
 from .._extras import import_extra
 from .._memory import set_memory_limit
+from .._runs.cell_runner import MeasuringCellRunner
 from .._runs.cells import CellJob, save_cell
 from .._storage.run_directory import CELL_RESULT_FILE
 
@@ -117,8 +117,10 @@ def _run_cell(corpus: Corpus, task: CellTask) -> tuple[CellOutcome, dict[str, by
     cache = corpus.train.cache  # lives as long as the worker has the corpus
     make_experiment = partial(components.recipe, corpus, task.max_depth)
     experiment = cache.get((_run_cell, task.config["fit"]["recipe"]), make_experiment)
-    make_runner = partial(CellRunner, experiment, components.depth)
-    runner = cache.get((_run_cell, CellRunner), make_runner, (experiment, components.depth))
+    make_runner = partial(MeasuringCellRunner, experiment, components.depth)
+    runner = cache.get(
+        (_run_cell, MeasuringCellRunner), make_runner, (experiment, components.depth)
+    )
     with tempfile.TemporaryDirectory() as directory_name:
         directory = Path(directory_name)
         outcome = runner.run_cell(components)

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from helpers import make_random_text, make_word_text
+from helpers import make_fold, make_random_text, make_word_text
 from reference import FEATURE_NAMES, ReferenceCounts
 
-from harness import Batch, Contexts, FeatureSet, Fold, IndexedCorpus, Registry, Vocabulary
+from harness import Batch, Contexts, FeatureSet, IndexedCorpus, Registry, Vocabulary
 
 
 def get_row(sparse_counts, row):
@@ -23,15 +23,20 @@ def test_contexts_and_shipped_features_match_the_reference(seed):
     generator = np.random.default_rng(seed)
     depth = int(generator.integers(1, 8))
     text = make_text(generator, seed)
-    fold = None if seed % 3 == 1 else Fold(int(generator.integers(2, 9)), 3, 1)
-    positions = fold.find_target_positions(text) if fold else text.find_target_positions()[::3]
-    excluded_positions = fold.find_indices(text).tolist() if fold else ()
+    block_length = int(generator.integers(2, 9))
+    fold, positions = make_fold(text, block_length, 3, 1)
+    excluded_positions = np.flatnonzero(
+        np.arange(len(text.tokens)) // block_length % 3 == 1
+    ).tolist()
+    if seed % 3 == 1:
+        fold, excluded_positions = None, ()
     tokens = text.tokens.tolist()
     reference = ReferenceCounts(tokens, text.vocabulary.size, depth, excluded_positions)
 
     batch = Batch(IndexedCorpus.build(text, depth + seed % 2), text, positions, depth, fold)
-    columns = FeatureSet(FEATURE_NAMES, Registry(), {"fit": {"block": 4}}).compute_columns(batch)
-    block_length = fold.block_length if fold else 5
+    columns = FeatureSet(
+        FEATURE_NAMES, Registry(), {"fit": {"block": 4, "folds": 20}}
+    ).compute_columns(batch)
     contexts = Contexts(batch, slice(1, batch.table.row_count), block_length)
     counted_positions = np.setdiff1d(text.find_target_positions(), excluded_positions).tolist()
     for position, rows in zip(positions, batch.table.rows[1:].T - 1, strict=True):

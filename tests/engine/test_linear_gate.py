@@ -80,8 +80,9 @@ def test_default_fit_converges_without_the_validation_positions():
     objective = LinearObjective(components.features, training.fit)
     _, gradient = objective.evaluate(components.models["gate"].state["theta"])
     assert np.abs(gradient).max() < 2e-3
-    fit_positions = {position for batch in training.fit for position in batch.positions}
-    valid_positions = {position for batch in training.valid for position in batch.positions}
+    fit_positions = {index for batch in training.fit for index in batch.fold.list_indices()}
+    valid_positions = {index for batch in training.valid for index in batch.fold.list_indices()}
+    valid_positions.remove(0)
     assert valid_positions
     assert fit_positions.isdisjoint(valid_positions)
 

@@ -127,7 +127,7 @@ def encode_words(text: str, document_offsets: Array, keeps_blank_lines: bool) ->
     coder = _WordCoder(capacity=2 + len(text) // CHARACTERS_PER_DISTINCT_WORD)
     parts = []
     boundary_index = 0  # in the joined result, of the BOUNDARY before the current chunk
-    document_starts = [np.zeros(1, np.int64)]
+    document_starts = []
     for chunks in itertools.batched(_split_at_newlines(text), CHUNKS_PER_ROUND, strict=False):
         for chunk, hashed in zip(chunks, map_in_threads(hash_chunk, chunks), strict=True):
             codes = coder.encode_chunk(*hashed)
@@ -138,7 +138,7 @@ def encode_words(text: str, document_offsets: Array, keeps_blank_lines: bool) ->
             boundary_index += len(codes) - 1
             if len(codes) > 1:
                 parts.append(codes[1:-1])
-    if len(text) in document_offsets:  # an empty last document
-        document_starts.append(np.array([boundary_index]))
-    distinct_starts = np.unique(np.concatenate(document_starts))
-    return CodedDocuments(coder.words, np.arange(len(coder.words)), parts, distinct_starts)
+    empty_count = np.count_nonzero(document_offsets == len(text))  # of the last documents
+    document_starts.append(np.full(empty_count or int(not text), boundary_index))
+    codes = np.arange(len(coder.words))
+    return CodedDocuments(coder.words, codes, parts, np.concatenate(document_starts))

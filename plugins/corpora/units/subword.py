@@ -1,5 +1,6 @@
 """The tokens of a Hugging Face tokenizer, with that tokenizer's own ids."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -7,8 +8,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from harness import Array, CharacterUnit, CodedDocuments, Config, Document, HarnessError, plugin
+from harness import (
+    Array,
+    CharacterUnit,
+    CodedDocuments,
+    Config,
+    Document,
+    HarnessError,
+    Text,
+    plugin,
+)
 
+from ..._activations.token_text import BYTE_TOKEN, REPLACEMENT_CHARACTER
 from ..._reading.streaming import batch_records
 from ..._tokenizer_file import build_tokenizer, load_tokenizer
 
@@ -113,6 +124,26 @@ class SubwordUnit(CharacterUnit):
 
     def spell_symbol(self, symbol: Any) -> str:
         return self.decode_symbols([symbol])
+
+    def count_bytes(self, symbols: list[Any]) -> Sequence[float]:
+        """A part of a character has no spelling, so its name tells its length."""
+        byte_counts = list(super().count_bytes(symbols))
+        for index, symbol in enumerate(symbols):
+            if REPLACEMENT_CHARACTER in self.spell_symbol(symbol):
+                name = self._tokenizer.id_to_token(symbol)
+                byte_counts[index] = 1 if BYTE_TOKEN.fullmatch(name) else len(name)
+        return byte_counts
+
+    def count_document_bytes(self, documents: Sequence[Any], text: Text) -> Sequence[float]:
+        """A tokenizer may add or drop a space at the start of a text."""
+        id_lists = [
+            ids[1:].tolist() for ids in np.split(text.tokens[:-1], text.document_starts[1:])
+        ]
+        decoded_texts = self._tokenizer.decode_batch(id_lists, skip_special_tokens=False)
+        return [
+            len(document.encode()) if decoded.lstrip(" ") == document.lstrip(" ") else math.nan
+            for document, decoded in zip(documents, decoded_texts, strict=True)
+        ]
 
     def name_symbol(self, symbol: Any) -> str:
         return super().name_symbol(self._tokenizer.id_to_token(symbol) or f"<id:{symbol}>")

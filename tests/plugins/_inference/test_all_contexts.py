@@ -4,7 +4,7 @@ from helpers import make_random_text, make_word_text
 from reference import FEATURE_NAMES, ReferenceCounts
 
 from harness import Contexts, FeatureSet, IndexedCorpus, Registry, Vocabulary
-from harness.plugins._inference import backends
+from harness.plugins._inference import all_contexts
 from harness.plugins._inference.all_contexts import count_all_contexts, make_table_batch
 
 
@@ -30,7 +30,9 @@ def test_all_contexts_match_the_reference(seed):
     contexts = [tuple(row[row >= 0].tolist()) for row in padded_contexts]
     assert contexts == sorted(expected_contexts, key=lambda item: (len(item), item[::-1]))
     row_by_context = {context: row for row, context in enumerate(contexts)}
-    columns = FeatureSet(FEATURE_NAMES, Registry(), {"fit": {"block": 4}}).compute_columns(batch)
+    columns = FeatureSet(
+        FEATURE_NAMES, Registry(), {"fit": {"block": 4, "folds": 20}}
+    ).compute_columns(batch)
     csr = table.forward.csr
     for row, context in enumerate(contexts):
         position = positions[row]
@@ -54,7 +56,9 @@ def test_context_count_is_estimated_from_a_sample(unit, copy_count, monkeypatch)
     document = "".join(generator.choice(list("abcd   \n"), 20_000))
     symbols = sorted({"\n", *(document.split() if unit == "word" else document)})
     text = Vocabulary(unit, symbols, is_open=True).encode([document] * copy_count)
-    monkeypatch.setattr(backends, "MAX_SAMPLED_SLOTS", len(text.tokens) // 8 + 1)  # a stride of 8
+    monkeypatch.setattr(
+        all_contexts, "MAX_SAMPLED_SLOTS", len(text.tokens) // 8 + 1
+    )  # a stride of 8
     counts = IndexedCorpus.build(text, 6)
     row_count = count_all_contexts(counts, 6).table.row_count
-    assert backends.estimate_context_count(counts, 6) == pytest.approx(row_count, rel=0.1)
+    assert all_contexts.estimate_context_count(counts, 6) == pytest.approx(row_count, rel=0.1)

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
+from helpers import make_fold
 
-from harness import Fold, HarnessError, Vocabulary
+from harness import HarnessError, Vocabulary
 from harness.plugins._tree.lexicon import Lexicon
 
 
@@ -31,10 +32,9 @@ def test_paths_form_a_complete_prefix_code(clusters):
 
 def test_excluded_folds_do_not_affect_the_lexicon():
     generator = np.random.default_rng(0)
-    fold = Fold(100, 5, 2)
     text = make_text(generator.integers(30, size=3_000), 30)
+    fold, positions = make_fold(text, 100, 5, 2)
     expected = Lexicon.build(text, [fold]).to_state()
-    positions = fold.find_target_positions(text)
     text.tokens[positions] = generator.integers(3, size=len(positions))
     np.testing.assert_equal(Lexicon.build(text, [fold]).to_state(), expected)
 

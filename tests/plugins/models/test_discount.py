@@ -29,7 +29,13 @@ def test_probabilities_follow_the_formula_and_the_coefficients():
         for context in [(), *reference.list_counted_contexts(tokens, position)]:
             counts = reference.next_counts[context]
             continuations = {y: len(items) for y, items in reference.predecessors[context].items()}
+            small, large, *_ = language_model.get_model().state["discounts"][len(context)]
+            own_counts = (counts if len(context) == 3 else continuations).values()
+            removed = sum(small if count == 1 else large for count in own_counts)
             columns = {
+                "kneser_ney_trust": math.log((sum(own_counts) - removed) / removed),
+                "kneser_ney_discount_1": math.log(small / (1 - small)),
+                "kneser_ney_discount_2": math.log(large / (2 - large)),
                 "l": len(context) / 3,
                 "ln_mass": math.log(sum(counts.values())),
                 "ln_types": math.log(len(counts)),

@@ -13,13 +13,14 @@ from helpers import (
     TREE_VIEWS,
     TWO_FILES,
     fit_model,
+    make_fold,
     make_prose,
     run_cell,
     write_file,
 )
 
 import harness
-from harness import Batch, Fold, HarnessError, Pool
+from harness import Batch, HarnessError, Pool
 from harness.plugins._tree.counts import COUNT_SCALE, ODDS_SCALE
 from harness.plugins._tree.encoder import BatchEncoder, attach_lexicon
 from harness.plugins._tree.history import CONTEXT_TIME_CONSTANTS, SMALL_COUNT_FACTOR
@@ -59,8 +60,7 @@ def test_inputs_match_direct_counting(seed):
     counts = language_model.counts
     text = counts.text
     tokens = text.tokens.tolist()
-    fold = Fold(20, 3, seed % 3)
-    positions = fold.find_target_positions(text)
+    fold, positions = make_fold(text, 20, 3, seed % 3)
     counted_positions = np.setdiff1d(text.find_target_positions(), positions).tolist()
 
     batch = Batch(counts, text, positions, 2, fold)
@@ -79,8 +79,9 @@ def test_inputs_match_direct_counting(seed):
         right = lexicon.leaf_tokens[nodes.splits[node] : nodes.stops[node]]
         return [sum(weights[token] for token in side) for side in (left, right)]
 
-    steps = {position: step for step, position in enumerate(positions.tolist())}
-    for step, position in enumerate(steps):
+    steps = {position: step for step, position in enumerate(text.find_target_positions())}
+    for position_index, position in enumerate(positions):
+        step = steps[position]
         previous = tokens[position - 1]
         if previous < 0:
             continue
@@ -101,7 +102,7 @@ def test_inputs_match_direct_counting(seed):
                     (earlier_step - step) / CONTEXT_TIME_CONSTANTS[0]
                 )
 
-        for decision in range(decisions.offsets[step], decisions.offsets[step + 1]):
+        for decision in range(*decisions.offsets[position_index : position_index + 2]):
             node = decisions.nodes[decision]
             actual = {name: inputs[decision, columns] for name, columns in encoder.columns.items()}
             share = encoder.priors.right_shares[node]
@@ -127,16 +128,16 @@ def test_no_lexicon_sees_validation_text_or_the_text_that_it_predicts(monkeypatc
     build_lexicon = Lexicon.build
     make_encoder = BatchEncoder.__init__
 
-    def record_lexicon(text, folds, clusters):
-        lexicon = build_lexicon(text, folds, clusters)
-        exclusions[lexicon.splits.tobytes(), id(lexicon.leaf_tokens)] = set(folds)
+    def record_lexicon(text, folds, *options):
+        lexicon = build_lexicon(text, folds, *options)
+        exclusions[lexicon.splits.tobytes(), id(lexicon.leaf_tokens)] = set(map(id, folds))
         return lexicon
 
     def record_encoder(self, gate, batch, counts):
         if batch.fold:
             lexicon = counts.text.lexicon
             key = (lexicon.splits.tobytes(), id(lexicon.leaf_tokens))
-            encoded_folds.append((batch.fold, exclusions[key]))
+            encoded_folds.append((id(batch.fold), exclusions[key]))
         make_encoder(self, gate, batch, counts)
 
     monkeypatch.setattr(Lexicon, "build", record_lexicon)
@@ -212,7 +213,7 @@ def test_adaptive_views_may_be_disabled_but_must_exist():
 
 
 def test_new_kind_of_source_is_one_file():
-    """At depth 0, only the parity of a position says which of two tokens it has."""
+    """At depth 0, only the source sees the previous token, which determines the next."""
     source = """
         import numpy as np
         from harness import plugin
@@ -225,7 +226,8 @@ def test_new_kind_of_source_is_one_file():
                 is_sequential = False
 
                 def encode(self, positions, tile, inputs):
-                    parities = context.batch.positions[positions] % 2
+                    batch = context.batch
+                    parities = batch.text.tokens[batch.positions[positions] - 1] % 2
                     inputs[:, 0] = 20 * np.repeat(parities, np.diff(tile.offsets))
 
             return [Parity()]

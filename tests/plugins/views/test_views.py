@@ -157,13 +157,21 @@ def test_users_views_cannot_see_across_documents():
 
 @pytest.mark.parametrize("gate", ["mlp", pytest.param("product", marks=pytest.mark.slow)])
 def test_real_values_are_inputs_of_the_network(gate):
-    """Every second token repeats the previous one, and only the parity says which do."""
-    source = "import numpy as np, harness\n@harness.plugin('view')\ndef view(text): return "
-    write_file("plugins/mine.py", source + "1.0 * (np.arange(len(text.tokens)) % 2)")
+    """Every second token repeats the previous one, and only the column's parity says which do."""
+    source = """
+        from harness import plugin
+        from harness.plugins.layout import get_layout
+
+        @plugin("view")
+        def view(text):
+            return get_layout(text).count_since(get_layout(text).is_newline) % 2.0
+    """
+    write_file("plugins/mine.py", source)
     generator = random.Random(0)
-    write_file("corpus.txt", "".join(2 * generator.choice("abcdefgh") for _ in range(20_000)))
-    text = "".join(2 * generator.choice("abcdefgh") for _ in range(200))
-    write_file("heldout.txt", text)  # a split would cut train at odd offsets
+    lines = ["".join(2 * generator.choice("abcdefgh") for _ in range(20)) for _ in range(1_010)]
+    write_file("corpus.txt", "\n".join(lines[10:]))
+    text = "\n".join(lines[:10])
+    write_file("heldout.txt", text)
     overrides = [f"model.gate={gate}", TWO_FILES, "model.depth=1"]
     fit_model(*overrides, "model.views=mine").save("model.bin")
     with_view = LanguageModel.load("model.bin").log_probs(text).mean()

@@ -8,6 +8,8 @@ import numpy as np
 
 from harness import Array, Vocabulary
 
+from .byte_costs import ByteCosts
+
 MAX_MEAN_LOSS = 700  # exp() of more would overflow
 
 
@@ -37,14 +39,21 @@ class Totals(NamedTuple):
     unknown_counts: Array
     log_probs: Array
     known_log_probs: Array
+    byte_counts: Array
+    spelling_losses: Array
 
     @classmethod
     def make_zero(cls) -> Self:
-        return cls(np.zeros(1, int), np.zeros(1, int), np.zeros(1), np.zeros(1))
+        return cls(*np.zeros((2, 1), int), *np.zeros((4, 1)))
 
     @classmethod
     def sum_segments(
-        cls, scores: TokenScores, lengths: Array, vocabulary: Vocabulary, skip: int = 0
+        cls,
+        scores: TokenScores,
+        costs: ByteCosts,
+        lengths: Array,
+        vocabulary: Vocabulary,
+        skip: int = 0,
     ) -> Self:
         """Sum consecutive runs of `lengths` tokens, without the first `skip` of each."""
         tokens, log_probs = scores
@@ -53,6 +62,7 @@ class Totals(NamedTuple):
             is_scored = np.arange(len(tokens)) - segment_starts >= skip
             tokens = tokens[is_scored]
             log_probs = log_probs[is_scored]
+            costs = costs.select_tokens(is_scored)
             lengths = np.maximum(lengths - skip, 0)
         has_tokens = lengths > 0
         starts = (lengths.cumsum() - lengths)[has_tokens]
@@ -68,27 +78,34 @@ class Totals(NamedTuple):
             sum_by_segment(is_unknown, np.int32),
             sum_by_segment(log_probs, float),
             sum_by_segment(np.where(is_unknown, 0, log_probs), float),
+            sum_by_segment(costs.byte_counts, float),
+            sum_by_segment(costs.spelling_losses, float),
         )
 
     def add_segments(self, other: Totals) -> Totals:
         """Return the totals of this one text, extended by all the texts of `other`."""
         return Totals(*(own + values.sum() for own, values in zip(self, other, strict=True)))
 
-    def list_perplexities(self) -> list[float | None]:
-        return _list_perplexities(self.log_probs, self.token_counts)
-
-    def list_rows(self, first_fields: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Return a row for each text, which extends the next element of `first_fields`."""
+    def compute_columns(self) -> dict[str, list[Any]]:
+        """Return each figure for each text."""
         bits = _compute_mean_losses(self.log_probs, self.token_counts) / math.log(2)
         known_counts = self.token_counts - self.unknown_counts
-        columns = {
+        byte_counts = np.nan_to_num(self.byte_counts).astype(int)
+        byte_losses = _compute_mean_losses(self.log_probs - self.spelling_losses, byte_counts)
+        return {
             "tokens": self.token_counts.tolist(),
             "log_prob": self.log_probs.tolist(),
-            "ppl": self.list_perplexities(),
+            "ppl": _list_perplexities(self.log_probs, self.token_counts),
             "bits": _list_defined(bits, self.token_counts),
             "unknown": self.unknown_counts.tolist(),
             "ppl_known": _list_perplexities(self.known_log_probs, known_counts),
+            "bits_per_byte": _list_defined(byte_losses / math.log(2), byte_counts),
+            "byte_count": _list_defined(byte_counts, ~np.isnan(self.byte_counts)),
         }
+
+    def list_rows(self, first_fields: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Return a row for each text, which extends the next element of `first_fields`."""
+        columns = self.compute_columns()
         value_rows = zip(*columns.values(), strict=True)
         return [
             fields | dict(zip(columns, values, strict=True))
