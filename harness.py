@@ -789,8 +789,8 @@ class Corpus(NamedTuple):
         scored_documents: the source of `valid` and `heldout`, by those names.
         min_count: how often train has each symbol of the vocabulary, or 0 if that is no condition.
         heldout_range_count: from how many separate ranges of the text `heldout` is.
-        copies: [n, 3] the ranges of train that repeat earlier text: start, stop and a position in
-            that text. They are ascending.
+        copies: [n, 3] short, ascending ranges of train that repeat earlier text: the start, the
+            stop, and the start of that text.
         heldout_overlap: the share of held-out tokens in long matches with train, if measured.
     """
 
@@ -2841,11 +2841,16 @@ def assign_folds(text: Text, fit_config: Config, range_count: int, copies: Array
     copy belongs to the fold of its source. Any prefix of the result spans the whole text.
     """
     edges = _place_block_edges(text, fit_config, range_count, copies)
-    cuts = np.unique(np.concatenate([edges, copies[:, 0], copies[:, 1], [len(text.tokens)]]))
+    starts, stops, source_starts = copies.T
+    shifts = starts - source_starts
+    next_edges = np.append(edges, len(text.tokens))[np.searchsorted(edges, source_starts)]
+    copied_edges = np.minimum(next_edges + shifts, stops)
+    cuts = np.unique(np.concatenate([edges, starts, stops, copied_edges, [len(text.tokens)]]))
     ranges = np.column_stack([cuts[:-1], cuts[1:]])
-    copy_indices = np.searchsorted(copies[:, 1], cuts[:-1], "right")
-    is_copy = np.append(copies[:, 0], len(text.tokens))[copy_indices] <= cuts[:-1]
-    sources = np.where(is_copy, np.append(copies[:, 2], 0)[copy_indices], cuts[:-1])
+
+    copy_indices = np.searchsorted(stops, cuts[:-1], "right")
+    is_copy = np.append(starts, len(text.tokens))[copy_indices] <= cuts[:-1]
+    sources = cuts[:-1] - is_copy * np.append(shifts, 0)[copy_indices]
     fold_numbers = (np.searchsorted(edges, sources, "right") - 1) % fit_config["folds"]
     numbers = np.unique(fold_numbers[~is_copy])
     return [

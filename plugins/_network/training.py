@@ -98,7 +98,7 @@ def train_parameters(
     options: Config,
     whitening: Whitening | None = None,
 ) -> Optimum:
-    """Return the parameters after the best epoch. `options` follows `make_training_settings`."""
+    """Return the best parameters, initial or after an epoch. See `make_training_settings`."""
     generator = np.random.default_rng(plan.seed)
     gradients = np.zeros((plan.shard_count, len(parameters)), np.float32)
     moments = np.zeros((2, len(parameters)), np.float32)
@@ -106,10 +106,10 @@ def train_parameters(
     steps_per_epoch = max(math.ceil(plan.fit_count / minibatch_size), MIN_STEPS_PER_EPOCH)
     step_count = options["epochs"] * steps_per_epoch
     step = 0
-    best_loss = math.inf
     convert_parameters = whitening.convert_parameters if whitening else np.copy
     network_parameters = convert_parameters(parameters)
     best_parameters = network_parameters
+    best_loss = _compute_validation_loss(network_parameters, compute_loss, plan)
     for epoch in range(1, options["epochs"] + 1):
         epoch_shape = (steps_per_epoch, plan.shard_count, plan.shard_size)
         for shards in np.resize(generator.permutation(plan.fit_count), epoch_shape):

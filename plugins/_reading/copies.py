@@ -9,7 +9,7 @@ from harness import Array, Config, Text, has_many_documents, mark_ranges
 from .matches import SOURCE, START, STOP, MatchIndex, list_document_edges
 
 MIN_COPIED_SHARE = 0.85  # of a document
-MAX_PIECE_LENGTH = 64  # a piece of a copy goes to one fold, even if its source spans two
+MAX_PIECE_LENGTH = 32  # so that a piece has one source, in at most two folds
 MAX_NATURAL_REPEAT = 16_000  # tokens
 REPETITION_SAMPLE_LENGTH = 10_000
 MIN_COMPRESSED_SHARE = 0.1
@@ -113,7 +113,8 @@ def _cut_into_pieces(copies: Array) -> Array:
         is_in_copy = starts[indices] <= origins[pending]
         pending = pending[is_in_copy]
         indices = indices[is_in_copy]
-    return np.column_stack([piece_starts, piece_stops, origins])
+    source_starts = np.maximum(origins - (piece_stops - piece_starts) // 2, 0)
+    return np.column_stack([piece_starts, piece_stops, source_starts])
 
 
 def find_train_copies(index: MatchIndex, corpus_config: Config) -> Array:

@@ -17,6 +17,7 @@ from harness import (
     ScoredPart,
     Text,
     cache_per_owner,
+    map_in_threads,
 )
 
 from .._scoring.byte_costs import ByteCosts, ByteMeter
@@ -51,8 +52,9 @@ def _measure_text(experiment: Experiment, text: Text, fold: Fold | None) -> Byte
     return meter.measure_text(text)
 
 
-def _get_costs(experiment: Experiment, text: Text, fold: Fold | None = None) -> ByteCosts:
-    return text.cache.get(_get_costs, partial(_measure_text, experiment, text, fold))
+def _measure_batch(experiment: Experiment, batch: Batch) -> ByteCosts:
+    measure = partial(_measure_text, experiment, batch.text, batch.fold)
+    return batch.text.cache.get(_measure_text, measure).select_tokens(batch.positions)
 
 
 @cache_per_owner
@@ -78,10 +80,7 @@ def _compute_block_rates(losses: Array, byte_counts: Array) -> Array:
 class MeasuringCellRunner(CellRunner):
     def score_part(self, components: RunComponents, batches: list[Batch]) -> ScoredPart:
         part = super().score_part(components, batches)
-        batch_costs = [
-            _get_costs(self.experiment, batch.text, batch.fold).select_tokens(batch.positions)
-            for batch in batches
-        ]
+        batch_costs = map_in_threads(partial(_measure_batch, self.experiment), batches)
         byte_counts, spelling_losses = np.hstack(batch_costs)
         byte_count = float(byte_counts.sum(dtype=float))
         has_figure = byte_count > 0 and not _loses_text(self.experiment)

@@ -1,5 +1,6 @@
 """What bits per byte needs besides a model's losses. docs/method.md defines it."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -48,9 +49,13 @@ class ByteMeter:
     @once_property
     def _train_words(self) -> list[str]:
         root, _ = self._counts.counter.get_roots(estimate_smoothed_root)
-        words = self._vocabulary.list_symbols(root.csr.tokens)
-        words += dict.fromkeys(self._omitted_symbols)
-        return sample_words([word for word in words if word not in (None, UNKNOWN_WORD, "\n")])
+        symbols = self._vocabulary.symbols
+        is_counted = np.bincount(root.csr.tokens, minlength=len(symbols)) > 0
+        is_counted[symbols.index(self._unit.newline_symbol)] = False
+        omitted_words = (
+            word for word in dict.fromkeys(self._omitted_symbols) if word != UNKNOWN_WORD
+        )
+        return sample_words([*itertools.compress(symbols, is_counted.tolist()), *omitted_words])
 
     @once_property
     def _spelling_model(self) -> SpellingModel:

@@ -4,13 +4,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from harness import BOUNDARY, Array, IndexedCorpus, Text, Vocabulary, get_code_points
+from harness import (
+    BOUNDARY,
+    Array,
+    Batch,
+    IndexedCorpus,
+    Text,
+    Vocabulary,
+    get_code_points,
+    map_in_threads,
+)
 
 from .._kneser_ney import compute_kneser_ney_weights, estimate_discounts
 from .._reading.words import IS_SPACE, hash_sentences
 
 DEPTH = 4
-MAX_WORDS = 30_000
+MAX_WORDS = 20_000
 LOSS_PER_BYTE = 8 * np.log(2)  # of a character that has no better model
 
 # No word has whitespace, so it can stand for what separates them.
@@ -56,10 +65,14 @@ class SpellingModel:
         joined_words = _join_words(words)
         text = self._encode_words(joined_words)
         losses = np.zeros(len(text.tokens))
-        for batch in self._counts.make_batches(text, text.find_target_positions(), DEPTH):
+
+        def score_batch(batch: Batch) -> None:
             batch = batch.copy_uncached()
             weights = compute_kneser_ney_weights(batch.table, self._discounts)
             losses[batch.positions] = -weights.compute_log_probs(batch)
+
+        positions = text.find_target_positions()
+        map_in_threads(score_batch, self._counts.make_batches(text, positions, DEPTH))
         for index in np.flatnonzero(text.tokens == self._vocabulary.unknown_id):
             character = joined_words[index - 1]
             losses[index] += LOSS_PER_BYTE * len(character.encode(errors="surrogatepass"))
