@@ -437,6 +437,8 @@ class Unit:
         has_sentences: whether each line is a sentence, between a start and `newline_symbol`.
         is_character_level: whether a word consists of several tokens, each at most a character.
         separator: what stands between the tokens of a text.
+        needs_utf8: whether to refuse a record that has a lone surrogate.
+        unknown_symbol: a symbol of the vocabulary that stands for all unknown text, if any.
     """
 
     optional_keys: ClassVar[frozenset[str]] = frozenset({"min_count"})
@@ -446,6 +448,8 @@ class Unit:
     has_sentences: ClassVar[bool] = False
     is_character_level: ClassVar[bool] = False
     separator: ClassVar[str] = ""
+    needs_utf8: ClassVar[bool] = False
+    unknown_symbol: Any = None
 
     def __init__(self, options: Config | None = None) -> None:
         self.options = options or {}
@@ -514,6 +518,10 @@ class Unit:
         """Return the display text of `symbol`."""
         return str(symbol)
 
+    def find_symbol(self, spelling: str) -> Any:
+        """Return the symbol that has `spelling`, or None if tokenising it gives that symbol."""
+        return None
+
     def count_bytes(self, symbols: list[Any]) -> Sequence[float]:
         """Return the UTF-8 length of each symbol with its separator, or NaN if it is not text."""
         return [math.nan] * len(symbols)
@@ -538,6 +546,10 @@ class Unit:
         spellings = ("<unk>" if item is None else self.spell_symbol(item) for item in symbols)
         return self.separator.join(spellings)
 
+    def decode_excerpt(self, symbols: list[Any]) -> str:
+        """Like `decode_symbols`, for symbols from inside a text."""
+        return self.decode_symbols(symbols)
+
     def extend_text(self, text: str, symbols: list[Any]) -> str:
         """Return `text`, continued by `symbols`."""
         separator = self.separator if text[-1:].strip() else ""
@@ -550,9 +562,13 @@ class ByteUnit(Unit):
     line_type = bytes
     newline_symbol = ord("\n")
     is_character_level = True
+    needs_utf8 = True
 
     def convert_string(self, text: str) -> Document:
-        return np.frombuffer(text.encode(errors="surrogateescape"), np.uint8)
+        try:
+            return np.frombuffer(text.encode(errors="surrogateescape"), np.uint8)
+        except UnicodeEncodeError as error:
+            raise HarnessError(f"the text has a lone surrogate: {error}") from error
 
     def convert_ids(self, ids: Array) -> Document:
         if ids.max(initial=0) > np.iinfo(np.uint8).max:
@@ -679,6 +695,11 @@ class Vocabulary:
         if token < len(self.symbols):
             return self.get_unit().spell_symbol(self.symbols[token])
         return "<s>" if token == self.sentence_start_id else "<unk>"
+
+    def mark_unknown(self, targets: Array) -> Array:
+        """Return which of `targets` are the unknown token, or the unit's own one."""
+        symbol = self.get_unit().unknown_symbol
+        return targets == (self.unknown_id if symbol is None else self.ids[symbol])
 
     def list_symbols(self, tokens: Any) -> list[Any]:
         """Return the symbol of each of the ids `tokens`, or None for the unknown token."""
@@ -831,8 +852,10 @@ class Fold(NamedTuple):
 
     def list_indices(self) -> Array:
         """Return the indices in `ranges`, with a 0 around each range, for `Text.take_excerpt`."""
-        parts = [np.append(0, np.arange(start, stop)) for start, stop in self.ranges]
-        return np.concatenate([*parts, [0]])
+        starts, stops = self.ranges.T
+        offsets = np.append(0, np.cumsum(stops - starts))
+        indices = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], stops - starts)
+        return np.insert(indices, offsets, 0)
 
     def mark_excluded(self, length: int) -> Array:
         return mark_ranges(self.excluded_ranges, length)
@@ -1421,7 +1444,7 @@ _BATCH_CONTEXTS = 2_000_000  # positions times depth in one batch, for a small t
 _MAX_BATCH_CONTEXTS = 8_000_000
 _MIN_PARALLEL_POSITIONS = 10_000
 _ROWS_PER_TASK = 25_000
-_SAMPLE_BATCH_LENGTH = 64  # also that of a saved model's probe
+_SAMPLE_BATCH_LENGTH = 64
 
 
 class SparseCounts(NamedTuple):
@@ -2038,7 +2061,7 @@ class Batch:
 
 
 @cache_per_owner
-def make_sample_batch(counts: IndexedCorpus, depth: int) -> Batch:
+def _make_sample_batch(counts: IndexedCorpus, depth: int) -> Batch:
     """Return a batch of the first few positions of the counted text."""
     text = counts.text.take_prefix(_SAMPLE_BATCH_LENGTH)
     return Batch(counts, text, text.find_target_positions(), depth)
@@ -2175,7 +2198,7 @@ class FeatureSet:
 
     def list_column_names(self, counts: IndexedCorpus, depth: int) -> list[str]:
         """Return the keys of `compute_columns`, which the plugins reveal only when they run."""
-        return list(self.compute_columns(make_sample_batch(counts, depth)))
+        return list(self.compute_columns(_make_sample_batch(counts, depth)))
 
     def require_column_count(self, actual_count: int, fitted_count: int) -> None:
         if actual_count != fitted_count:
@@ -4870,7 +4893,7 @@ class CellRunner:
     def score_part(self, components: RunComponents, batches: list[Batch]) -> ScoredPart:
         scores = self.experiment.score_batches(components, batches)
         targets = np.concatenate([batch.targets for batch in batches])
-        is_unknown = targets == self.experiment.corpus.train.vocabulary.unknown_id
+        is_unknown = self.experiment.corpus.train.vocabulary.mark_unknown(targets)
         summaries = {
             role: _summarize_losses(scores.losses[role], is_unknown, model)
             for role, model in components.models.items()

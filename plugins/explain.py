@@ -28,7 +28,8 @@ def explain_prediction(
     A gate may explain one next token further: `token`, or by default the most probable one.
     """
     selected_model = language_model.get_model(model)
-    spell = language_model.vocabulary.spell
+    vocabulary = language_model.vocabulary
+    spell = vocabulary.spell
     tokens = language_model.encode_prompt(context)
     batch = language_model.make_next_token_batch(tokens)
     [distribution] = selected_model.compute_distributions(batch)
@@ -47,7 +48,9 @@ def explain_prediction(
         trust = trust_by_depth[depth - 1]
         description = {
             "depth": depth,
-            "context": language_model.decode(tokens[-depth:]),
+            "context": vocabulary.get_unit().decode_excerpt(
+                vocabulary.list_symbols(tokens[-depth:])
+            ),
             "mass": int(counts.mass[row]),
             "types": int(counts.types[row]),
             "trust": None if math.isnan(trust) else trust,

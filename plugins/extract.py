@@ -11,11 +11,11 @@ from harness import Array, CharacterUnit, HarnessError, compute_sha256, report_p
 
 from ._activations.recorder import SaeRecorder
 from ._activations.recording import EXTRACT_OUTPUT_KIND, SHARD_VERSION
-from ._activations.token_text import TokenDecoder
 from ._reading.documents import DocumentReader
 from ._reading.files import find_files
 from ._storage.guard import OutputGuard, encode_json, get_output_kind, validate_output_directory
-from ._tokenizer_file import TOKENIZER_FILE
+from ._tokenizers.files import TOKENIZER_FILE
+from ._tokenizers.text import TokenDecoder
 
 DEFAULT_CONTEXT_LENGTH = 128
 DEFAULT_SHARD_ROWS = 256
@@ -31,6 +31,10 @@ path = "{SHARD_PATTERN}"
 vocabulary = "{VOCABULARY_FILE}"
 tokenizer = "{TOKENIZER_FILE}"
 """
+
+
+class _TokenizerInput(CharacterUnit):
+    needs_utf8 = True
 
 
 def _write_shard(file: IO[bytes], recorder: SaeRecorder, rows: Array, batch_rows: int) -> None:
@@ -108,7 +112,7 @@ def extract_activations(
     directory = validate_output_directory(out)
     text_paths = find_files(text, "TEXT")
     reader_options = {"encoding": encoding, "format": format, "field": field}
-    reader = DocumentReader(CharacterUnit(), reader_options)
+    reader = DocumentReader(_TokenizerInput(), reader_options)
     documents = [str(item) for path in text_paths for item in reader.read_documents(path).values()]
     recorder = SaeRecorder(model, sae, sae_id, device)
     context_length = context or recorder.metadata.context_size or DEFAULT_CONTEXT_LENGTH

@@ -141,7 +141,7 @@ class LanguageModel:
     def load(
         cls, path: str | Path, plugin_directories: Iterable[str | Path] = (), backend: str = "auto"
     ) -> Self:
-        """Map a model file, or the one in a run directory. It is verified on first use."""
+        """Read a model file, or the one in a run directory. It is verified on first use."""
         file = ModelFile(_locate_model_file(Path(path)), plugin_directories)
         language_model = cls(file.model, file.path.absolute(), file, backend)
         if file.edited_plugins:

@@ -26,6 +26,7 @@ from harness import (
 from ._inference.backends import CONTEXTS_PER_CALL, Backend
 from ._inference.inputs import encode_complete_texts, encode_independent_texts, encode_word_lines
 from ._inference.steps import score_chunks
+from ._reading.documents import TEXT_FORMAT, log_empty_records
 from ._reading.files import find_files
 from ._reading.streaming import StreamingReader
 from ._runs.scheduler import connect_scheduler
@@ -168,13 +169,15 @@ class _FileScorer:
     def _score_records(self, documents: list[Document]) -> Totals:
         return self._score_segments(encode_complete_texts(documents, self._vocabulary), documents)
 
-    def _annotate_records(self, path: Path, output_path: Path) -> Totals:
-        """Write the records of `path` with their scores, and return the sum over the file."""
+    def _annotate_records(self, path: Path, output_path: Path, common_fields: Row) -> list[Row]:
+        """Write the records of `path` with their scores, and return the row for the file."""
         prefix = self._options.prefix
         file_totals = Totals.make_zero()
+        empty_count = 0
 
         def compute_fields(texts: list[str]) -> dict[str, list[Any]]:
-            nonlocal file_totals
+            nonlocal file_totals, empty_count
+            empty_count += texts.count("")
             totals = self._score_records(list(map(self.reader.unit.convert_record, texts)))
             file_totals = file_totals.add_segments(totals)
             columns = totals.compute_columns()
@@ -188,13 +191,16 @@ class _FileScorer:
         with guard.open(output_path) as output, self.reader.open_content(path) as file:
             for data in annotator.value(file, NewFields(field_types, compute_fields)):
                 output.write(compress(data))
-        return file_totals
+        log_empty_records(path, empty_count)
+        return [
+            row | {"empty_records": empty_count} for row in file_totals.list_rows([common_fields])
+        ]
 
     def _iterate_blocks(self, task: FileTask, common_fields: Row) -> Iterator[RowBlock]:
         path, output_path = task
         by = self._options.by
         if output_path:
-            yield self._annotate_records(path, output_path).list_rows([common_fields])
+            yield self._annotate_records(path, output_path, common_fields)
         elif by == "file":
             totals = Totals.make_zero()
             for arguments in self._score_as_one_text(path):
@@ -297,13 +303,19 @@ def _list_output_paths(
     return [directory / path.relative_to(common_directory) for path in absolute_paths]
 
 
-def _require_annotator(path: Path, reader: StreamingReader) -> None:
+def _require_annotator(path: Path, output_path: Path, reader: StreamingReader) -> None:
     annotated_formats = reader.registry.find_plugins(ANNOTATOR)
     format_name = reader.select_format(path)
     if format_name not in annotated_formats:
         raise HarnessError(
             f"{path} is read as {format_name}, and --out adds scores only to "
             f"{format_names(sorted(annotated_formats))}: set --format, or use --by"
+        )
+    output_format = reader.find_named_format(output_path)
+    if output_format not in (format_name, TEXT_FORMAT) and output_path.name != path.name:
+        raise HarnessError(
+            f"--out {output_path} names a {output_format} file, but the records of {path} are "
+            f"written back as {format_name}: change the suffix"
         )
 
 
@@ -330,14 +342,16 @@ def stream_score_blocks(
     if options.by == "record" and not out:
         for path in paths:
             if not scorer.reader.has_records(path):
-                raise HarnessError(f"{path} is plain text, which has no records: use --by line")
+                raise HarnessError(
+                    f"{path} is plain text, which has no records: use --by line, or set --format"
+                )
 
     tasks = [FileTask(path, None) for path in paths]
     if out:
         output_paths = _list_output_paths(paths, files, out)
         guard = language_model.make_output_guard(SCORED_RECORDS_KIND, options.force, *paths)
         for path, output_path in zip(paths, output_paths, strict=True):
-            _require_annotator(path, scorer.reader)
+            _require_annotator(path, output_path, scorer.reader)
             guard.require_replaceable(output_path)
         tasks = list(map(FileTask, paths, output_paths, strict=True))
     if scheduler:

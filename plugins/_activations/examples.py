@@ -6,13 +6,13 @@ import numpy as np
 
 from harness import Array, HarnessError
 
+from .._tokenizers.text import REPLACEMENT_CHARACTER
 from .clauses import Clause
 from .evaluation import ClauseEvaluator, FeatureOutcome
 from .position_codes import PositionCodes
 from .program import Program
 from .source_parser import parse_clauses
 from .table import ActivationTable
-from .token_text import REPLACEMENT_CHARACTER
 
 TOKENS_BEFORE = 10
 TOKENS_AFTER = 3

@@ -74,6 +74,8 @@ class SaeRecorder:
         self.max_length = getattr(text_config, "max_position_embeddings", None)
 
         self.tokenizer = self.model.tokenizer
+        if getattr(self.tokenizer.backend_tokenizer.model, "dropout", None):
+            self.tokenizer.backend_tokenizer.model.dropout = None
         bos_id = self.tokenizer.bos_token_id
         uses_bos = self.metadata.prepend_bos is not False and bos_id is not None
         self.prefix_ids = [bos_id] if uses_bos else []

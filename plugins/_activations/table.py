@@ -25,11 +25,11 @@ from harness import (
 
 from .._reading.files import find_files
 from .._runs.scheduler import connect_scheduler
-from .._tokenizer_file import load_tokenizer
+from .._tokenizers.files import load_tokenizer
+from .._tokenizers.text import TokenDecoder
 from .firings import add_counts, group_by_feature, group_chunks
 from .recording import EXTRACT_OUTPUT_KIND, READER, Recording
 from .shard_tasks import ShardTask, count_shard, list_shard_firings
-from .token_text import TokenDecoder
 
 # How common tokenizers spell BOS and padding.
 SPECIAL_TOKENS = frozenset(

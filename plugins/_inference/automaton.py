@@ -219,17 +219,18 @@ def read_tokens(automaton: BackoffAutomaton, row: int, tokens: Array) -> int:
 
 @borrowing_kernel
 def advance_by_word(
-    automaton: BackoffAutomaton, words: WordTable, code_points: Any, row: int
+    automaton: BackoffAutomaton, words: WordTable, root_state: int, code_points: Any, state: int
 ) -> tuple[float, int]:
-    """Return the log-probability of one word in state `row`, and the next state.
+    """Return the log-probability of one word in `state`, a row plus `root_state`, and the next.
 
-    That state is -1 if `code_points` is not exactly one word, or if `row` is out of range.
+    That is -1 if `code_points` is not exactly one word, or if `state` is out of range.
     """
+    row = state - root_state
     stop, word_hash = hash_word(code_points, words.is_space, 0)
     if not (0 < stop == len(code_points) and 0 <= row < len(automaton.backoff)):
         return 0.0, -1
     probability, log_scale, row = advance_state(automaton, row, find_word_id(words, word_hash))
-    return log_scale + np.log(probability), row
+    return log_scale + np.log(probability), root_state + row
 
 
 @borrowing_kernel

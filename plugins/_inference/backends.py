@@ -1,9 +1,10 @@
 """The two ways to run a fitted model, from its trie or from an automaton, and the choice of one."""
 
 import math
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numba
@@ -42,6 +43,7 @@ from .inputs import TokenConverter, encode_complete_texts
 
 TOKENS_PER_SCORING_TASK = 50_000
 TEXTS_PER_TASK = 2_500
+FINGERPRINT_SYMBOLS = 10_000
 MIN_HISTORY_LENGTH = 4_096  # a model that is not a backoff chain receives this many earlier tokens
 
 MAX_AUTOMATON_MEMORY_SHARE = 0.25
@@ -85,6 +87,20 @@ class Backend(ABC):
         self.depth = model.components.depth
         self.vocabulary = counts.text.vocabulary
         self.converter = TokenConverter(self.vocabulary)
+
+    @cached_property
+    def fingerprint(self) -> int:
+        """30 bits that are part of each state, and tell it from that of another model."""
+        checksum = zlib.crc32(f"{type(self.model).__name__} {self.depth}".encode())
+        for array in (self.counts.text.tokens, *self.model.state.values()):
+            checksum = zlib.crc32(np.ascontiguousarray(array), checksum)
+        symbols = self.vocabulary.symbols
+        return (
+            zlib.crc32(
+                ascii(symbols[:: 1 + len(symbols) // FINGERPRINT_SYMBOLS]).encode(), checksum
+            )
+            >> 2
+        )
 
     def count_obsolete_tokens(self, token_count: int, view_length: int = MAX_TOKENS) -> int:
         """Return how many of the first of `token_count` tokens no later prediction needs.
@@ -134,7 +150,7 @@ class Backend(ABC):
 
 
 class TrieBackend(Backend):
-    """Counts the contexts that each call needs. A state is the bytes of the recent int32 ids."""
+    """Counts what each call needs. A state is the int32 bytes of the fingerprint and recent ids."""
 
     name = "trie"
 
@@ -149,12 +165,15 @@ class TrieBackend(Backend):
         history = tokens[1 + self.count_obsolete_tokens(len(tokens) - 1) :]
         if self.model.get_chain():  # so that equal contexts have equal states
             history = history[np.flatnonzero(history == BOUNDARY).max(initial=-1) + 1 :]
-        return history.astype(np.int32).tobytes()
+        return np.append(self.fingerprint, history).astype(np.int32).tobytes()
 
     def _decode_state(self, state: Any) -> Array:
         if not isinstance(state, bytes) or len(state) % np.dtype(np.int32).itemsize:
             raise _make_state_error(state)
-        tokens = np.insert(np.frombuffer(state, np.int32), 0, BOUNDARY)
+        tokens = np.frombuffer(state, np.int32).copy()
+        if tokens[:1].tolist() != [self.fingerprint]:
+            raise _make_state_error(state)
+        tokens[0] = BOUNDARY
         if tokens.min() < BOUNDARY or tokens.max() > self.vocabulary.sentence_start_id:
             raise _make_state_error(state)
         return tokens.astype(self.counts.text.tokens.dtype)
@@ -185,7 +204,7 @@ def _bind_kernel(function: Any, tables: list[Any], *samples: object) -> Callable
 
 
 class AutomatonBackend(Backend):
-    """Has every context of a backoff chain. A state is a row of the automaton."""
+    """Has every context of a backoff chain. A state is a row, plus the shifted fingerprint."""
 
     name = "automaton"
     automaton: BackoffAutomaton
@@ -194,11 +213,15 @@ class AutomatonBackend(Backend):
         super().__init__(counts, model)
         self.automaton = automaton
         self._sentence_start_row = int(self.automaton.root_next_rows[self.vocabulary.size])
+        self._root_state = self.fingerprint << 32
         self._advance = _bind_kernel(advance_state, [self.automaton], 0, 0)
 
-    def _require_valid_state(self, state: Any) -> None:
-        if type(state) is not int or not 0 <= state < len(self.automaton.backoff):
+    def _decode_state(self, state: Any) -> int:
+        if type(state) is not int or not 0 <= state - self._root_state < len(
+            self.automaton.backoff
+        ):
             raise _make_state_error(state)
+        return state - self._root_state
 
     def _score_segments(self, text: Text) -> Array:
         if len(text.tokens) > TOKENS_PER_SCORING_TASK:
@@ -217,20 +240,21 @@ class AutomatonBackend(Backend):
         return log_probs[first_index:][text.is_target(text.tokens[first_index:])]
 
     def read_prompt(self, tokens: Array) -> int:
-        return read_tokens(self.automaton, 0, tokens)
+        return self._root_state + read_tokens(self.automaton, 0, tokens)
 
     def advance_state(self, state: Any, token: Any) -> tuple[float, int]:
-        self._require_valid_state(state)
+        row = self._decode_state(state)
         token_id = self.converter.find_id(token)
-        probability, log_scale, row = self._advance(state, token_id)
+        probability, log_scale, row = self._advance(row, token_id)
         if token_id == self.converter.sentence_end_id:
             row = self._sentence_start_row
-        return (log_scale + math.log(probability) if probability else -math.inf), row
+        return (
+            log_scale + math.log(probability) if probability else -math.inf
+        ), self._root_state + row
 
     def compute_distribution(self, state: Any) -> Array:
-        self._require_valid_state(state)
         distribution = np.empty(self.vocabulary.size)
-        fill_distribution(self.automaton, state, distribution)
+        fill_distribution(self.automaton, self._decode_state(state), distribution)
         return distribution
 
 
@@ -241,7 +265,7 @@ class WordAutomatonBackend(AutomatonBackend):
         super().__init__(counts, model, automaton)
         tables = [self.automaton, get_word_table(self.vocabulary)]
         self._convert_record = self.vocabulary.get_unit().convert_record
-        self._advance_by_word = _bind_kernel(advance_by_word, tables, b"", 0)
+        self._advance_by_word = _bind_kernel(advance_by_word, [*tables, self._root_state], b"", 0)
         self._score_ascii_line = _bind_kernel(score_line, tables, b"", 0, True)
         self._score_line = _bind_kernel(score_line, tables, get_wide_code_points(""), 0, True)
 

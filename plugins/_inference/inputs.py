@@ -1,5 +1,6 @@
 """Converts what callers pass to a model, such as strings, lists or tensors, into documents."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Number
@@ -24,11 +25,21 @@ from .._reading.words import encode_lines, get_word_table
 UNKNOWN_TOKEN = "<unk>"
 
 
+def _remove_padding(ids: Any, mask: Any) -> Any:
+    """`ids` and `mask` are lists of one text or of several. `mask` may be None."""
+    if mask is None or not len(ids):
+        return ids
+    if isinstance(ids[0], Number):
+        return list(itertools.compress(ids, mask))
+    return list(map(_remove_padding, map(_unwrap, ids), map(_unwrap, mask), strict=True))
+
+
 def _unwrap(value: Any) -> Any:
-    """Return the ids in a tokenizer's result, and a tensor or an array of strings as a list."""
+    """Return the unpadded ids in a tokenizer's result, and a tensor or strings as a list."""
     if isinstance(value, Mapping) and "input_ids" in value:  # transformers.BatchEncoding
-        value = value["input_ids"]
-    value = getattr(value, "ids", value)  # tokenizers.Encoding
+        return _remove_padding(_unwrap(value["input_ids"]), _unwrap(value.get("attention_mask")))
+    if hasattr(value, "ids"):  # tokenizers.Encoding
+        return _remove_padding(value.ids, getattr(value, "attention_mask", None))
     if isinstance(value, np.ndarray) and value.dtype.kind not in "OU":
         return value
     return value.tolist() if hasattr(value, "tolist") else value
@@ -192,6 +203,8 @@ class TokenConverter:
             )
             if vocabulary.is_open and (is_plain_word or token == UNKNOWN_TOKEN):
                 return self._unknown_id
+            if (symbol := vocabulary.get_unit().find_symbol(token)) is not None:
+                return vocabulary.ids[symbol]
         token = _unwrap(token)
         is_integer = np.ndim(token) == 0 and np.asarray(token).dtype.kind in "iu"
         document = convert_document([int(token)] if is_integer else token, vocabulary)

@@ -6,7 +6,7 @@ import numpy as np
 
 from harness import Array, Text, Unit
 
-from .._reading.streaming import Chunk
+from .._reading.streaming import Chunk, Continuation
 from .backends import Backend
 
 VIEW_HISTORY_LENGTH = 1_000_000  # views receive at least this many earlier tokens of a file
@@ -22,6 +22,10 @@ def _join_texts(history: Text, text: Text, continues_document: bool) -> Text:
     return history.replace_tokens(tokens, np.union1d(history.document_starts, new_starts))
 
 
+def _mark_continuation(chunk: Chunk, text: str) -> str:
+    return Continuation(text) if chunk.continues_document else text
+
+
 def _move_cuts(chunks: Iterable[Chunk], unit: Unit) -> Iterator[Chunk]:
     """Move the cuts inside a document to where the unit's tokens do not change."""
     pending: Chunk | None = None
@@ -30,12 +34,10 @@ def _move_cuts(chunks: Iterable[Chunk], unit: Unit) -> Iterator[Chunk]:
             [lines] = pending.documents
             cut = unit.find_last_cut(lines)
             if cut:
-                yield pending._replace(documents=[lines[:cut]])
-            chunk = Chunk(
-                documents=[str(lines[cut:]) + chunk.documents[0]],
-                numbers=chunk.numbers,
-                continues_document=bool(cut) or pending.continues_document,
-            )
+                yield pending._replace(documents=[_mark_continuation(pending, str(lines[:cut]))])
+            rest = str(lines[cut:]) + chunk.documents[0]
+            chunk = chunk._replace(continues_document=bool(cut) or pending.continues_document)
+            chunk = chunk._replace(documents=[_mark_continuation(chunk, rest)])
         elif pending:
             yield pending
         pending = chunk

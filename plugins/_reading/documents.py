@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple, Protocol, cast
 
 from harness import (
     MAX_TOKENS,
+    NOTICE,
     STANDARD_STREAM,
     Config,
     DecodingError,
@@ -26,6 +27,7 @@ from harness import (
     Unit,
     get_memory_limit,
     is_stream,
+    log,
     name_documents,
     read_plugin_defaults,
 )
@@ -37,6 +39,9 @@ _READ_BUFFER_BYTES = 2**20
 _INSPECTED_BYTES = 8_192
 _MAX_CONTROL_BYTE_SHARE = 0.005
 
+_PARQUET_SIGNATURE = b"PAR1"
+_PARQUET_CODEC_SUFFIXES = re.compile(r"\.parquet\.(gzip|snappy|zstd|br|brotli|lz4)$", re.IGNORECASE)
+_JSON_LINE = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{ ?"[^"\n]*" ?:.*')
 _CONTAINER_SUFFIXES = re.compile(r"\.(zip|tar|tgz|7z|rar|pdf|docx?|xlsx?|epub|arrow|npz|lz4)")
 _CONTAINER_SIGNATURES = re.compile(
     rb"PK\x03\x04|%PDF-\d|7z\xbc\xaf|Rar!\x1a|.{257}ustar[\x00 ]|PAR1\x15|ARROW1\x00"
@@ -49,16 +54,17 @@ _CONTROL_BYTES = re.compile(rb"[\x01-\x08\x0e-\x19\x1c-\x1f]|\x00{8}")  # not in
 class Decompressor(Protocol):
     """Opens a compressed stream. The plugin's name is the file suffix, without the dot."""
 
-    def __call__(self, compressed: IO[bytes], /) -> io.BufferedIOBase: ...
+    def __call__(self, compressed: IO[bytes], /) -> io.IOBase: ...
 
 
 class RecordFile(NamedTuple):
-    """An open file of records. `name` is for error messages."""
+    """An open file of records. `name` is for error messages, and `needs_utf8` is the unit's."""
 
     stream: IO[bytes]
     name: str
     text_field: str
     encoding: str
+    needs_utf8: bool
 
 
 class RecordFormat(Protocol):
@@ -85,6 +91,19 @@ def detect_binary_file(name: str, first_bytes: bytes) -> Iterator[None]:
         if not is_utf16 and control_byte_count > _MAX_CONTROL_BYTE_SHARE * len(sample):
             raise HarnessError(f"{name} is a binary file, not text") from None
         raise
+
+
+def _is_parquet(file: IO[bytes]) -> bool:
+    if not file.seekable():
+        return False
+    signature = file.read(len(_PARQUET_SIGNATURE))
+    file.seek(0)
+    return signature == _PARQUET_SIGNATURE
+
+
+def log_empty_records(path: Path, empty_count: int) -> None:
+    if empty_count:
+        log.log(NOTICE, "%s: %s record(s) have no text", path, f"{empty_count:,}")
 
 
 def _require_corpus_size(byte_count: int, name: object, memory_limit: float) -> None:
@@ -144,15 +163,18 @@ class DocumentReader:
     def _split_suffixes(self, path: Path) -> tuple[str | None, str]:
         """Return the name of the decompressor for `path`, if any, and the suffix before it."""
         last_suffix = path.suffix.lower()
+        inner_suffix = Path(path.stem).suffix.lower()
         if last_suffix[1:] in self.registry.find_plugins(DECOMPRESSOR):
-            return last_suffix[1:], Path(path.stem).suffix.lower()
-        return None, last_suffix
+            return last_suffix[1:], inner_suffix
+        return None, inner_suffix if _PARQUET_CODEC_SUFFIXES.search(path.name) else last_suffix
 
-    def select_format(self, path: Path) -> str:
+    def find_named_format(self, path: Path) -> str:
         _, suffix = self._split_suffixes(path)
         name = read_plugin_defaults("format_by_suffix").get(suffix[1:], suffix[1:])
-        is_plugin = name in self.registry.find_plugins(FORMAT)
-        return self._format_name or (name if is_plugin else TEXT_FORMAT)
+        return name if name in self.registry.find_plugins(FORMAT) else TEXT_FORMAT
+
+    def select_format(self, path: Path) -> str:
+        return self._format_name or self.find_named_format(path)
 
     def require_total_size(self, paths: Iterable[Path]) -> None:
         """Refuse too large a corpus before it is read. Records are checked as they are read."""
@@ -189,28 +211,39 @@ class DocumentReader:
         decompressor_name, _ = self._split_suffixes(path)
         with self.open_file(path) as file:
             stream = file
-            if decompressor_name:
+            if decompressor_name and not _is_parquet(file):  # its name may tell its inner codec
                 decompressor = self.registry.load(DECOMPRESSOR, decompressor_name).value
                 stream = self.bound_stream(decompressor(file), path)
-            yield RecordFile(stream, str(path), self.text_field, self.encoding)
+            yield RecordFile(
+                stream, str(path), self.text_field, self.encoding, self.unit.needs_utf8
+            )
 
     def read_records(self, file: RecordFile, path: Path) -> Generator[tuple[int, Document]]:
         """Yield each record's number and document."""
         loaded = self.registry.load(FORMAT, self.select_format(path))
+        empty_count = 0
         with loaded.wrap_plugin_errors():
             for number, text in loaded.value(file):
+                empty_count += not text
                 yield number, self.unit.convert_record(text)
+        log_empty_records(path, empty_count)
 
     def require_plain_file(self, path: Path, first_bytes: bytes = b"") -> None:
-        """Raise HarnessError if the suffix or `first_bytes` are those of a container format."""
+        """Raise HarnessError if the suffix or `first_bytes` show that `path` is not plain text."""
+        if self._format_name or not self.unit.reads_text_files:
+            return
         _, suffix = self._split_suffixes(path)
-        is_container = _CONTAINER_SUFFIXES.fullmatch(suffix) or _CONTAINER_SIGNATURES.match(
-            first_bytes
-        )
-        if is_container and not self._format_name and self.unit.reads_text_files:
+        if _CONTAINER_SUFFIXES.fullmatch(suffix) or _CONTAINER_SIGNATURES.match(first_bytes):
             raise HarnessError(
                 f"{path} is an archive, a PDF or another binary file, not a corpus: "
                 "extract its text, or give a compressed file its usual suffix"
+            )
+        first_line = _JSON_LINE.match(first_bytes)
+        field_key = f'"{self.text_field.partition(".")[0]}"'.encode()
+        if first_line and (not suffix or field_key in first_line[0]):
+            raise HarnessError(
+                f"{path} looks like JSON Lines, but its name does not say so: "
+                'set the `format` key or --format to "jsonl", or to "text" for its raw content'
             )
 
     def _collect_records(self, file: RecordFile, path: Path) -> Documents:

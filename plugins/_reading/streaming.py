@@ -16,6 +16,10 @@ CHUNK_LENGTH = 1_000_000  # in characters, bytes or ids
 RECORD_OVERHEAD = 100  # so that a chunk of short records is bounded too
 
 
+class Continuation(str):
+    """The later part of a text, from a cut that `Unit.find_last_cut` allows."""
+
+
 class Chunk(NamedTuple):
     """Consecutive documents of a file, or whole lines of one document.
 

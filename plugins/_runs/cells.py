@@ -19,7 +19,7 @@ from harness import (
 )
 
 from .._storage.guard import encode_json
-from .._storage.probe import compute_probe, matches_probe
+from .._storage.probe import export_probe, matches_probe
 from .._storage.run_directory import CELL_RESULT_FILE, CELL_SCORES_FILE, get_versions
 from .._storage.run_store import select_pairing_arrays
 
@@ -59,7 +59,7 @@ def save_cell(job: CellJob, experiment: Experiment, outcome: CellOutcome) -> Non
         "losses": outcome.losses,
         **outcome.arrays,
         "sample": experiment.corpus.heldout.tokens[:sample_length],
-        "probe": compute_probe(components),
+        **export_probe(components),
         **components.export_states(),
     }
     with open_atomic(directory / CELL_SCORES_FILE) as file:
@@ -91,7 +91,7 @@ def load_reusable_cell(job: CellJob, experiment: Experiment) -> CellOutcome | No
         restored = RunComponents(components.config, components.registry)
         with np.load(directory / CELL_SCORES_FILE) as arrays:
             restored.import_states(arrays, experiment.counts)
-            if matches_probe(restored, arrays["probe"]):
+            if matches_probe(restored, arrays):
                 return CellOutcome(result, arrays["losses"], select_pairing_arrays(arrays))
     except Exception as error:  # absent, interrupted or corrupt: the cell is run again
         log.debug("cannot reuse %s: %s", directory, error)

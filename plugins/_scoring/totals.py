@@ -72,7 +72,7 @@ class Totals(NamedTuple):
             sums[has_tokens] = np.add.reduceat(values, starts, dtype=dtype)
             return sums
 
-        is_unknown = tokens == vocabulary.unknown_id
+        is_unknown = vocabulary.mark_unknown(tokens)
         return cls(
             lengths,
             sum_by_segment(is_unknown, np.int32),

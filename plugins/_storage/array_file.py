@@ -34,20 +34,21 @@ def write_array_file(file: IO[bytes], header: dict[str, Any], arrays: dict[str, 
 
 
 class ArrayFile:
-    """A memory-mapped file. Opening it checks only the header and the length."""
+    """A file in memory, so that it may change. Opening it checks only the header and the length."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         with path.open("rb") as file:
             preamble = file.read(PREAMBLE.size)
-        if len(preamble) < PREAMBLE.size or not preamble.startswith(MAGIC):
-            raise HarnessError(f"{path} is not a saved model, or is truncated")
+            if len(preamble) < PREAMBLE.size or not preamble.startswith(MAGIC):
+                raise HarnessError(f"{path} is not a saved model, or is truncated")
+            file.seek(0)
+            content = np.fromfile(file, np.uint8)
         _, version, header_length, header_checksum = PREAMBLE.unpack(preamble)
         if not 1 <= version <= VERSION:
             raise HarnessError(
                 f"{path} has format version {version}, and this release reads up to {VERSION}"
             )
-        content = np.memmap(path, mode="c")  # read-only arrays would need their own compilation
         offset = PREAMBLE.size + header_length
         header_bytes = content[PREAMBLE.size : offset].tobytes()
         if zlib.crc32(header_bytes) != header_checksum:

@@ -6,6 +6,9 @@ import numpy as np
 
 from harness import Array
 
+from .._tokenizers.files import make_deterministic
+
+VERSION_2_PROBE_LENGTH = 64
 TOKENS_PER_VERSION_2_FOLD = 60_000
 MIN_VERSION_2_FOLDS = 20
 NEW_DISCOUNT_COLUMNS = 3  # those of Kneser-Ney, just before the bias
@@ -21,6 +24,9 @@ def _migrate_version_1(header: dict[str, Any], arrays: dict[str, Array]) -> None
 
 def _migrate_version_2(header: dict[str, Any], arrays: dict[str, Array]) -> None:
     header["omitted_symbols"] = []
+    if definition := header["unit_options"].get("tokenizer"):
+        header["unit_options"]["tokenizer"] = make_deterministic(definition)
+    arrays["probe_ranges"] = np.array([[1, min(VERSION_2_PROBE_LENGTH, len(arrays["symbols"]))]])
     config = header["config"]
     fit_config = config["fit"]
     token_count = len(arrays["symbols"])

@@ -28,7 +28,7 @@ from harness import (
 
 from .array_file import ArrayFile, write_array_file
 from .migrations import migrate_model
-from .probe import compute_probe, matches_probe
+from .probe import export_probe, matches_probe
 from .stored_automaton import export_automata, import_automata, is_automaton_valid
 lazy from .._inference.automaton import BackoffAutomaton
 
@@ -74,7 +74,7 @@ def write_model(
     if len(train.tokens) != len(counts.text.tokens):
         arrays["train"] = train.tokens
     arrays["document_starts"] = train.document_starts
-    arrays["probe"] = compute_probe(components)
+    arrays |= export_probe(components)
     arrays |= export_automata(automata)
     plugins = [
         [loaded.kind.name, loaded.name, loaded.source_hash]
@@ -207,10 +207,16 @@ class ModelFile:
         subject = format_names(self.edited_plugins) or "a plugin, or data that it reads,"
         change = f"{subject} changed since {self.path} was saved"
         try:
-            is_unchanged = matches_probe(components, self._file.arrays["probe"])
+            is_unchanged = matches_probe(components, self._file.arrays)
         except (HarnessError, ValueError, LookupError) as error:
             raise HarnessError(f"{self.path} does not match its plugins: {error}") from error
         if not is_unchanged:
             raise HarnessError(f"{change}, and the model predicts differently: {remedy}")
         if self.edited_plugins:
-            log.warning("%s; the stored sample of predictions is unchanged", change)
+            log.warning(
+                "%s. Its predictions for %s stored positions are the same, but others may differ: "
+                "to be sure, %s",
+                change,
+                f"{self._file.arrays['probe'].shape[1]:,}",
+                remedy,
+            )

@@ -1,17 +1,20 @@
 """Runs grid cells and activation shards on a Dask cluster."""
 
+import importlib
 import logging
+import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness import (
     ENGINE_SHA256,
     NOTICE,
+    PLUGIN_ROOT,
     ROOT,
     CellOutcome,
     Config,
@@ -22,6 +25,8 @@ from harness import (
     Registry,
     RunComponents,
     compute_sha256,
+    format_names,
+    hash_file,
     hash_module_sources,
     log,
     plugin,
@@ -36,6 +41,8 @@ from .._runs.cells import CellJob, save_cell
 from .._storage.run_directory import CELL_RESULT_FILE
 
 CONNECT_TIMEOUT_SECONDS = 10
+# What `map` runs from a worker's own installation. A cell's plugins are sent to the worker instead.
+MAP_SOURCE_PATTERNS = ("_*/*.py", "corpora/**/*.py", "readers/*.py", "model.py", "score.py")
 
 
 class PluginBundle(NamedTuple):
@@ -58,7 +65,6 @@ class CellTask(NamedTuple):
     bundles: dict[str, PluginBundle]  # by `Plugin.key`
     max_depth: int  # of all the cells that share the corpus
     returns_files: bool
-    engine_sha256: str
 
 
 def _bundle_plugin(loaded: Plugin[Any]) -> PluginBundle:
@@ -90,35 +96,58 @@ def _unpack_bundle(bundle: PluginBundle, worker_directory: Path) -> PluginLocati
     return PluginLocation(root / bundle.file_name, root)
 
 
-def _prepare_worker(engine_sha256: str) -> Any:
-    """On a worker: check the engine's version, apply the memory limit, and return the worker."""
-    if engine_sha256 != ENGINE_SHA256:
-        raise HarnessError("a worker has a different harness.py: install the same version there")
+@cache
+def _hash_worker_sources(patterns: tuple[str, ...]) -> dict[str, str | None]:
+    """Return, by a name for error messages, the hash of each file that must be the same."""
+    paths = [path for pattern in patterns for path in PLUGIN_ROOT.glob(pattern)]
+    hashes = {path.relative_to(ROOT).as_posix(): hash_file(path) for path in sorted(paths)}
+    own_hash = hash_module_sources(Path(__file__))
+    return {"harness.py": ENGINE_SHA256, **hashes, "dask_scheduler.py or its imports": own_hash}
+
+
+def _call_on_worker(source_hashes: dict[str, str | None], task: bytes, *arguments: Any) -> Any:
+    """On a worker: check its sources, apply its memory limit, and call the pickled `task`."""
+    own_hashes = _hash_worker_sources(MAP_SOURCE_PATTERNS)
+    if names := [name for name, item in source_hashes.items() if own_hashes.get(name) != item]:
+        raise HarnessError(
+            f"a worker has a different {format_names(names)}: install the same version there"
+        )
     worker = import_extra("distributed", "cluster").get_worker()
     if memory_limit := worker.memory_manager.memory_limit:
         set_memory_limit(memory_limit)
-    return worker
+    return pickle.loads(task)(*arguments)
 
 
-def _call_on_worker[T, R](engine_sha256: str, function: Callable[[T], R], item: T) -> R:
-    _prepare_worker(engine_sha256)
-    return function(item)
+def _wrap_task(function: Callable[..., Any], patterns: tuple[str, ...] = ()) -> Callable[..., Any]:
+    """Return `function` in a form that a process without this package can receive.
+
+    Dask sends a local function by value. A worker that cannot unpickle a task never answers.
+    """
+    source_hashes = _hash_worker_sources(patterns)
+    payload = pickle.dumps(partial(_call_on_worker, source_hashes, pickle.dumps(function)))
+
+    def run_task(*arguments: object) -> object:
+        return pickle.loads(payload)(*arguments)
+
+    return run_task
 
 
-def _run_cell(corpus: Corpus, task: CellTask) -> tuple[CellOutcome, dict[str, bytes]]:
+def _run_cell(task: CellTask, corpus: Corpus) -> tuple[CellOutcome, dict[str, bytes]]:
     """On a worker: return the cell's outcome, and the files of its directory."""
-    worker_directory = Path(_prepare_worker(task.engine_sha256).local_directory).resolve()
+    worker_directory = Path(
+        import_extra("distributed", "cluster").get_worker().local_directory
+    ).resolve()
     locations = {key: _unpack_bundle(item, worker_directory) for key, item in task.bundles.items()}
     components = RunComponents(task.config, Registry(overrides=locations))
     for key, loaded in components.registry.loaded.items():
         if loaded.source_hash != task.bundles[key].source_hash:
             raise HarnessError(f"{key} imports a module that is different on a worker")
 
-    cache = corpus.train.cache  # lives as long as the worker has the corpus
+    corpus_cache = corpus.train.cache  # lives as long as the worker has the corpus
     make_experiment = partial(components.recipe, corpus, task.max_depth)
-    experiment = cache.get((_run_cell, task.config["fit"]["recipe"]), make_experiment)
+    experiment = corpus_cache.get((_run_cell, task.config["fit"]["recipe"]), make_experiment)
     make_runner = partial(MeasuringCellRunner, experiment, components.depth)
-    runner = cache.get(
+    runner = corpus_cache.get(
         (_run_cell, MeasuringCellRunner), make_runner, (experiment, components.depth)
     )
     with tempfile.TemporaryDirectory() as directory_name:
@@ -167,16 +196,20 @@ class DaskScheduler:
             ):
                 if not client.nthreads():
                     log.log(NOTICE, "waiting for a worker to join %s", self.address)
+                    client.wait_for_workers(1)
+                client.run(lambda: importlib.import_module("harness").__name__)
                 yield client
+        except ImportError as error:
+            raise HarnessError(f"a worker lacks a package ({error}): install it there") from error
         except (CancelledError, distributed.client.ClosedClientError) as error:
             raise HarnessError(f"--scheduler {self.address}: the connection was lost") from error
         except (OSError, ValueError, distributed.KilledWorker) as error:
             raise HarnessError(f"--scheduler {self.address}: {error}") from error
 
     def map[T, R](self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        call = partial(_call_on_worker, ENGINE_SHA256, function)
         with self._connect() as client:
-            futures = [client.submit(call, item, pure=False) for item in items]
+            tasks = (_wrap_task(partial(function, item), MAP_SOURCE_PATTERNS) for item in items)
+            futures = [client.submit(task, pure=False) for task in tasks]
             while futures:
                 yield futures.pop(0).result()
 
@@ -187,15 +220,14 @@ class DaskScheduler:
         outcomes = {}
         with self._connect() as client:
             # Unlike scattered data, a task's result is recomputed if its worker is lost.
-            shared_corpus = client.submit(Corpus._make, list(corpus), pure=False)
+            shared_corpus = client.submit(_wrap_task(partial(Corpus._make, corpus)), pure=False)
             index_by_future = {}
             for index, (components, directory) in enumerate(jobs):
                 plugins = components.registry.loaded
                 bundles = {key: _bundle_plugin(loaded) for key, loaded in plugins.items()}
-                task = CellTask(
-                    components.config, bundles, max_depth, bool(directory), ENGINE_SHA256
-                )
-                index_by_future[client.submit(_run_cell, shared_corpus, task, pure=False)] = index
+                task = CellTask(components.config, bundles, max_depth, bool(directory))
+                run_task = _wrap_task(partial(_run_cell, task))
+                index_by_future[client.submit(run_task, shared_corpus, pure=False)] = index
             for future in self._distributed.as_completed(list(index_by_future), loop=client.loop):
                 index = index_by_future.pop(future)
                 outcomes[index], files = future.result()

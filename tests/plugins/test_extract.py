@@ -56,3 +56,9 @@ def test_extract_does_not_resume_after_the_sae_config_changes(data_directory):
     extract(rows=1, force=True)
     [shard] = Path("out").glob("*.npz")
     assert len(read_firings(shard, 1)) == 2 * ROW_LENGTH
+
+
+def test_lone_surrogate_is_reported_by_line():
+    Path("a.jsonl").write_text('{"text": "a"}\n{"text": "\\ud83d"}\n')
+    with pytest.raises(HarnessError, match=r"a\.jsonl:2 has the lone surrogate"):
+        extract_activations(["a.jsonl"], "sae", "out", MODEL)

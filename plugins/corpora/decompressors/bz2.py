@@ -5,7 +5,9 @@ from typing import IO
 
 from harness import plugin
 
+from ._streams import ConcatenatedStreams
+
 
 @plugin("decompressor")
-def open_bzip2(compressed: IO[bytes]) -> bz2.BZ2File:
-    return bz2.BZ2File(compressed)
+def open_bzip2(compressed: IO[bytes]) -> ConcatenatedStreams:
+    return ConcatenatedStreams(compressed, bz2.BZ2Decompressor)

@@ -5,7 +5,9 @@ from typing import IO
 
 from harness import plugin
 
+from ._streams import ConcatenatedStreams
+
 
 @plugin("decompressor")
-def open_xz(compressed: IO[bytes]) -> lzma.LZMAFile:
-    return lzma.LZMAFile(compressed)
+def open_xz(compressed: IO[bytes]) -> ConcatenatedStreams:
+    return ConcatenatedStreams(compressed, lzma.LZMADecompressor)

@@ -1,44 +1,94 @@
 """The steps that record formats share."""
 
-import csv
 import io
 import itertools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
 
-from harness import HarnessError
+from harness import HarnessError, decode_text
 
 from ..._reading.documents import RecordFile
 
-RAW_TEXT_REMEDY = 'To model the file as it is, set the format to "text"'
-MAX_CSV_FIELD_LENGTH = 2**31 - 1
-DELIMITERS = ",;\t"
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def _is_text_field(name: str, file: RecordFile) -> bool:
-    return name.strip().casefold() == file.text_field.casefold()
+def list_matching_names(name: str, names: Collection[str]) -> list[str]:
+    """Return the `names` that equal `name`, if necessary apart from case and padding."""
+    matches = [item for item in names if item == name]
+    return matches or [item for item in names if item.strip().casefold() == name.casefold()]
 
 
-def find_text_field(location: str, file: RecordFile, field_names: Sequence[str]) -> str:
-    """Return the name that is `file.text_field`, if necessary ignoring case and padding."""
-    matches = [name for name in field_names if name == file.text_field]
-    matches = matches or [name for name in field_names if _is_text_field(name, file)]
-    if len(matches) == 1:
-        return matches[0]
-    problem = "several fields" if matches else "no field"
-    listing = ", ".join(repr(name[:60]) for name in field_names) or "none"
-    raise HarnessError(
+def make_field_error(location: str, file: RecordFile, names: Collection[str]) -> HarnessError:
+    problem = "several fields" if list_matching_names(file.text_field, names) else "no field"
+    listing = ", ".join(repr(name[:60]) for name in names) or "none"
+    return HarnessError(
         f"{location} has {problem} '{file.text_field}': set the `field` key or option. "
         f"Its fields are: {listing}"
     )
 
 
-def require_string(value: object, file: RecordFile, number: int) -> str:
+def split_field_path(path: str, names: Collection[str]) -> tuple[str, str] | None:
+    """Return the one of `names` that the dotted `path` starts with, and the rest of `path`."""
+    for name, _, rest in [(path, "", ""), path.partition(".")]:
+        if len(matches := list_matching_names(name, names)) == 1:
+            return matches[0], rest
+    return None
+
+
+def _collect_values(value: Any, path: str) -> list[Any] | None:
+    """Return the values at `path`, through any lists, or None if `value` has no such field."""
+    if isinstance(value, list):
+        found = [item for element in value if (item := _collect_values(element, path)) is not None]
+        return list(itertools.chain.from_iterable(found)) if found or not value else None
+    if value is None:
+        return []
+    if not (path and isinstance(value, dict)):
+        return [value]
+    step = split_field_path(path, value)
+    return step and _collect_values(value[step[0]], step[1])
+
+
+def _list_field_paths(value: Any) -> list[str]:
+    if isinstance(value, list):
+        return list(dict.fromkeys(path for item in value for path in _list_field_paths(item)))
+    if not isinstance(value, dict):
+        return []
+    inner_paths = {name: _list_field_paths(item) for name, item in value.items()}
+    return [
+        full_path
+        for name, paths in inner_paths.items()
+        for full_path in [f"{name}.{path}" for path in paths] or [name]
+    ]
+
+
+def _convert_to_string(value: Any, record: Any, location: str, file: RecordFile) -> str:
+    if isinstance(value, bytes):
+        return decode_text(value, location, file.encoding)
+    if isinstance(value, dict):
+        raise make_field_error(location, file, _list_field_paths(record))
     if not isinstance(value, str):
-        description = "null" if value is None else f"of type {type(value).__name__}"
         raise HarnessError(
-            f"{file.name}:{number}: field '{file.text_field}' is {description}, not a string"
+            f"{location}: field '{file.text_field}' is of type {type(value).__name__}, not a string"
         )
     return value
+
+
+def extract_text(record: Any, file: RecordFile, number: int) -> str:
+    """Return the strings at `file.text_field`, joined by newlines. A null has none."""
+    text = record.get(file.text_field) if isinstance(record, dict) else None
+    if not isinstance(text, str):
+        location = f"{file.name}:{number}"
+        values = _collect_values(record, file.text_field)
+        if values is None:
+            raise make_field_error(location, file, _list_field_paths(record))
+        text = "\n".join(_convert_to_string(value, record, location, file) for value in values)
+    if file.needs_utf8 and not text.isascii() and (surrogate := SURROGATE.search(text)):
+        raise HarnessError(
+            f"{file.name}:{number} has the lone surrogate {surrogate[0]!a}, which is half of a "
+            "character: remove it"
+        )
+    return text
 
 
 def read_lines(file: RecordFile) -> Iterator[str]:
@@ -58,36 +108,3 @@ def read_lines(file: RecordFile) -> Iterator[str]:
             yield line.removeprefix("\ufeff")
     except (UnicodeError, LookupError) as error:
         raise HarnessError(f"{file.name}:{number} is not {file.encoding} text: {remedy}") from error
-
-
-def _select_delimiter(header_line: str, file: RecordFile, usual_delimiter: str) -> str:
-    """Return the first delimiter that separates the text field: spreadsheets vary by locale."""
-    for delimiter in (usual_delimiter, *DELIMITERS):
-        [names] = csv.reader([header_line], delimiter=delimiter)
-        if any(_is_text_field(name, file) for name in names):
-            return delimiter
-    return usual_delimiter
-
-
-def read_delimited(file: RecordFile, usual_delimiter: str) -> Iterator[tuple[int, str]]:
-    """Yield the first line number and the text of each row after the header."""
-    csv.field_size_limit(MAX_CSV_FIELD_LENGTH)
-    lines, lookahead = itertools.tee(read_lines(file))
-    delimiter = _select_delimiter(next(filter(str.strip, lookahead), ""), file, usual_delimiter)
-    del lookahead  # otherwise `tee` would keep every line
-    rows = csv.reader(lines, delimiter=delimiter, strict=True)
-    header: list[str] = []
-    number = 1
-    try:
-        for row in rows:
-            has_content = any(cell.strip() for cell in row)
-            if not header and has_content:
-                header = row
-                text_index = header.index(find_text_field(f"{file.name}:{number}", file, header))
-            elif header and len(row) == len(header):
-                yield number, row[text_index]
-            elif has_content:
-                raise csv.Error(f"it has {len(row)} fields, and the header has {len(header)}")
-            number = rows.line_num + 1
-    except csv.Error as error:
-        raise HarnessError(f"{file.name}:{number} is not a valid row: {error}") from error

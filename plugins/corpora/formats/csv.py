@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from harness import plugin
 
 from ..._reading.documents import RecordFile
-from ._records import read_delimited
+from ._delimited import read_delimited
 
 
 @plugin("format")

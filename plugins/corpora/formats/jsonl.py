@@ -1,5 +1,6 @@
-"""JSON Lines: one object per line."""
+"""JSON Lines, with one object per line; or one JSON value, such as an array of records."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,36 +8,48 @@ from typing import Any, NamedTuple
 from harness import HarnessError, plugin
 
 from ..._reading.documents import RecordFile
-from ._records import RAW_TEXT_REMEDY, find_text_field, read_lines, require_string
+from ._records import extract_text, read_lines
 
 
 class JsonRecord(NamedTuple):
+    """`number` is that of its line, or of its element if it is `in_array`."""
+
     number: int
-    line: str
-    fields: dict[str, Any]
+    source: str
+    fields: Any
     text: str
+    in_array: bool = False
 
 
-def parse_json_lines(file: RecordFile) -> Iterator[JsonRecord]:
-    for number, line in enumerate(read_lines(file), 1):
-        if not line or line.isspace():
+def _parse_json(source: str, file: RecordFile, first_number: int) -> Any:
+    try:
+        return json.loads(source, strict=False)
+    except (ValueError, RecursionError) as error:
+        number = first_number + source.rstrip().count("\n", 0, getattr(error, "pos", 0))
+        reason = getattr(error, "msg", error)
+        raise HarnessError(f"{file.name}:{number} is not valid JSON: {reason}") from error
+
+
+def parse_json_records(file: RecordFile) -> Iterator[JsonRecord]:
+    lines = read_lines(file)
+    is_first = True
+    for number, source in enumerate(lines, 1):
+        if not source or source.isspace():
             continue
-        try:
-            record = json.loads(line, strict=False)
-            if not isinstance(record, dict):
-                raise ValueError(f"it is of type {type(record).__name__}")
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", error)
-            raise HarnessError(
-                f"{file.name}:{number} is not one JSON object on one line ({reason}). "
-                + RAW_TEXT_REMEDY
-            ) from error
-        field_name = file.text_field
-        if field_name not in record:
-            field_name = find_text_field(f"{file.name}:{number}", file, list(record))
-        yield JsonRecord(number, line, record, require_string(record[field_name], file, number))
+        is_whole_file = is_first and (source.lstrip()[0] == "[" or source.strip() == "{")
+        is_first = False
+        if is_whole_file:
+            source = "".join(itertools.chain([source], lines))
+        record = _parse_json(source, file, number)
+        if isinstance(record, dict):
+            yield JsonRecord(number, source, record, extract_text(record, file, number))
+        elif is_whole_file:
+            for rank, item in enumerate(record, 1):
+                yield JsonRecord(rank, "", item, extract_text(item, file, rank), in_array=True)
+        else:
+            raise HarnessError(f"{file.name}:{number} is a {type(record).__name__}, not an object")
 
 
 @plugin("format")
 def read_json_lines(file: RecordFile) -> Iterator[tuple[int, str]]:
-    return ((record.number, record.text) for record in parse_json_lines(file))
+    return ((record.number, record.text) for record in parse_json_records(file))

@@ -10,7 +10,7 @@ from harness import HarnessError, plugin
 
 from ..._extras import import_extra
 from ..._reading.documents import RecordFile
-from ._records import find_text_field, require_string
+from ._records import extract_text, make_field_error, split_field_path
 
 ROWS_PER_BATCH = 256
 
@@ -22,7 +22,8 @@ class ParquetReader:
         parquet = import_extra("pyarrow.parquet", "parquet")
         stream = file.stream if file.stream.seekable() else io.BytesIO(file.stream.read())
         with self._explain_errors():
-            self._table = parquet.ParquetFile(stream)
+            # Spark's INT96 dates can lie outside the range of nanoseconds.
+            self._table = parquet.ParquetFile(stream, coerce_int96_timestamp_unit="us")
         self.schema = self._table.schema_arrow
 
     @contextmanager
@@ -37,14 +38,17 @@ class ParquetReader:
 
     def read_batches(self, has_all_columns: bool = False) -> Iterator[tuple[Any, list[str]]]:
         """Yield each record batch, and its texts."""
-        field_name = find_text_field(self._file.name, self._file, self.schema.names)
+        file = self._file
+        if not (step := split_field_path(file.text_field, self.schema.names)):
+            raise make_field_error(file.name, file, self.schema.names)
+        field_name, _ = step
         column_names = None if has_all_columns else [field_name]
         with self._explain_errors():
             for batch in self._table.iter_batches(ROWS_PER_BATCH, columns=column_names):
-                texts = batch.column(field_name).to_pylist()
-                for value in texts:
+                texts = []
+                for value in batch.column(field_name).to_pylist():
                     self._row_count += 1
-                    require_string(value, self._file, self._row_count)
+                    texts.append(extract_text({field_name: value}, file, self._row_count))
                 yield batch, texts
 
 

@@ -1,11 +1,11 @@
-"""Tab-separated values with a header row, quoted as in CSV."""
+"""Tab-separated values with a header row: plain or quoted, as their content shows."""
 
 from collections.abc import Iterator
 
 from harness import plugin
 
 from ..._reading.documents import RecordFile
-from ._records import read_delimited
+from ._delimited import read_delimited
 
 
 @plugin("format")

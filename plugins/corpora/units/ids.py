@@ -1,4 +1,4 @@
-"""Token ids from another tokenizer: a `.npy` array, or raw little-endian integers."""
+"""Token ids from elsewhere: a `.npy` array, an llm.c file, or raw little-endian integers."""
 
 import io
 import re
@@ -7,6 +7,17 @@ from typing import Self
 import numpy as np
 
 from harness import MAX_TOKEN_ID, Array, Config, Document, HarnessError, Unit, plugin
+
+LLM_C_MAGICS = [number.to_bytes(4, "little") for number in (20240520, 20240801)]
+LLM_C_HEADER_LENGTH = 1_024  # int32 values: the magic, a version, the token count, and zeros
+
+
+def _parse_llm_c_file(data: bytes, name: str) -> Array:
+    token_count = int.from_bytes(data[8:12], "little")
+    for dtype in map(np.dtype, ("<u2", "<u4")):
+        if len(data) == LLM_C_HEADER_LENGTH + token_count * dtype.itemsize:
+            return np.frombuffer(data, dtype, offset=LLM_C_HEADER_LENGTH)
+    raise HarnessError(f"{name} is truncated: its llm.c header announces {token_count:,} tokens")
 
 
 @plugin("unit")
@@ -31,6 +42,8 @@ class TokenIdUnit(Unit):
                 return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
             except Exception as error:  # NumPy's header parser raises many exception types
                 raise HarnessError(f"{name} is not a valid .npy file: {error}") from error
+        if data[:4] in LLM_C_MAGICS:
+            return _parse_llm_c_file(data, name)
         if not self.options.get("dtype"):
             raise HarnessError(
                 f"{name} is not a .npy file of token ids. For raw integers, set corpus.dtype: "

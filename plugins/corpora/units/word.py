@@ -12,7 +12,9 @@ from harness import Array, CharacterUnit, CodedDocuments, Config, Document, Harn
 from ._word_codes import encode_words, find_word_offsets
 
 UNKNOWN_WORD = "<unk>"
-SENTENCE_MARKERS = re.compile(r"^[^\S\n]*<s>(?!\S)|</s>(?<!\S</s>)[^\S\n]*$", re.MULTILINE)
+# Each starts with a literal, which the regular expression engine finds quickly.
+START_MARKER = re.compile(r"\n([^\S\n]*)<s>(?!\S)")
+END_MARKER = re.compile(r"</s>(?<!\S</s>)(?=[^\S\n]*$)", re.MULTILINE)
 
 
 def _terminate_last_line(document: str) -> tuple[str, str]:
@@ -61,9 +63,10 @@ class WordUnit(CharacterUnit):
 
     def convert_record(self, text: str) -> Document:
         text = str(super().convert_record(text))
-        may_have_markers = ">" in text and "s>" in text  # one character is far quicker to find
-        if may_have_markers and self.options.get("reads_markers"):
-            text = SENTENCE_MARKERS.sub(lambda match: " " * len(match[0]), text)  # keeps offsets
+        if "<" in text and self.options.get("reads_markers"):  # spaces keep the offsets
+            if "<s>" in text:
+                text = START_MARKER.sub(r"\n\1   ", "\n" + text)[1:]
+            text = END_MARKER.sub("    ", text)
         return text
 
     def select_symbols(

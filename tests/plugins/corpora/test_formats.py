@@ -97,9 +97,9 @@ def test_spreadsheet_variants_give_the_same_result(delimiter):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', r"a\.jsonl:3 is not one JSON object"),
-        ("a.jsonl", b'{"text": "a"}\n["b"]', r"a\.jsonl:2 is not one JSON object"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": null}', r"a\.jsonl:2: field 'text' is null"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', r"a\.jsonl:3 is not valid JSON"),
+        ("a.jsonl", b'{"text": "a"}\n["b"]', r"a\.jsonl:2 is a list, not an object"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": 1}', r"a\.jsonl:2: field 'text' is of type int"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}', r"a\.jsonl:2 is not utf-8"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,c,d\n', r"a\.csv:4 is not a valid row"),
         ("a.csv", b'id,text\n1,"a\n', r"a\.csv:2 is not a valid row"),

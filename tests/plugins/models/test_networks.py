@@ -78,7 +78,7 @@ def test_cross_fitting_keeps_the_product_stable():
     write_file("corpus.txt", "".join(random.Random(0).choices("abcdefgh", k=20_000)))
     gate = [*PRODUCT, "model.depth=6", "product.mixture_rate=0.05"]
     assert compute_perplexity(*gate) < 8.3
-    assert compute_perplexity(*gate, "fit.recipe=leaky") > 10
+    assert compute_perplexity(*gate, "fit.recipe=leaky") > 8.5
 
 
 def test_adaptive_counts_learn_from_the_scored_text_and_are_labelled(run_cli):

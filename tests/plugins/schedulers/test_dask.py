@@ -140,3 +140,45 @@ def test_cluster_scores_and_annotates_files_as_one_process_does(start_cluster):
         score_files(language_model, ["data"], out="remote", scheduler=address)
     score_files(language_model, ["data"], out="local")
     assert Path("remote/2.jsonl").read_bytes() == Path("local/2.jsonl").read_bytes()
+
+
+@contextmanager
+def start_foreign_cluster(preamble):
+    """Yield the address of a cluster whose scheduler and worker first run `preamble`."""
+    source = f"""if True:
+        import sys
+        {preamble}
+        import distributed
+        options = dict(host="127.0.0.1", dashboard_address=None, threads_per_worker=1)
+        cluster = distributed.LocalCluster(n_workers=1, processes=False, protocol="tcp", **options)
+        print(cluster.scheduler_address, flush=True)
+        sys.stdin.read()
+    """
+    command = [sys.executable, "-c", source]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            yield process.stdout.readline().strip()
+        finally:
+            process.kill()
+
+
+def test_worker_with_another_shard_task_is_refused():
+    write_activations()
+    copy_project("other")
+    with open("other/plugins/_activations/shard_tasks.py", "a") as file:
+        file.write("# another version\n")
+    with (
+        start_foreign_cluster("sys.path.insert(0, 'other')") as address,
+        pytest.raises(HarnessError, match=r"a worker has a different .*shard_tasks\.py"),
+    ):
+        learn_programs(scheduler=address)
+
+
+def test_cluster_without_the_package_gives_one_error():
+    write_activations()
+    with start_foreign_cluster("sys.modules['harness'] = None") as address:
+        for run_job in (learn_programs, run_cell):
+            with pytest.raises(HarnessError, match=r"a worker lacks a package.*harness"):
+                run_job(scheduler=address)

@@ -23,7 +23,9 @@ class TokenDecoder:
     def list_strings(self) -> list[str]:
         """Return each id's text. A byte token keeps its name if an ordinary token has its text."""
         id_by_name = self._tokenizer.get_vocab()
-        strings = [self.decode_ids([token]) for token in range(max(id_by_name.values()) + 1)]
+        id_lists = [[*self._anchor_ids, token] for token in range(max(id_by_name.values()) + 1)]
+        texts = self._tokenizer.decode_batch(id_lists, skip_special_tokens=False)
+        strings = [text.removeprefix(self._anchor_text) for text in texts]
         string_counts = Counter(strings)
         for name in filter(BYTE_TOKEN.fullmatch, id_by_name):
             string = strings[id_by_name[name]]
