@@ -809,7 +809,7 @@ class Corpus(NamedTuple):
         reader_hashes: identify the plugins and the unit options that read the files.
         scored_documents: the source of `valid` and `heldout`, by those names.
         min_count: how often train has each symbol of the vocabulary, or 0 if that is no condition.
-        heldout_range_count: from how many separate ranges of the text `heldout` is.
+        heldout_range_count: from how many ranges of the text `heldout` is; 0 for its own files.
         copies: [n, 3] short, ascending ranges of train that repeat earlier text: the start, the
             stop, and the start of that text.
         heldout_overlap: the share of held-out tokens in long matches with train, if measured.
@@ -2816,8 +2816,8 @@ class Scores(NamedTuple):
 # ---- Cross-fitting -------------------------------------------------------------------------------
 
 _MAX_BLOCK_LENGTH = 125_000  # also how many positions a fold usually gives
-_MIN_WHOLE_DOCUMENTS = 8  # with fewer, folds cut through documents
-_MAX_WHOLE_DOCUMENT_SHARE = 0.25
+_MIN_WHOLE_DOCUMENTS = 8  # with fewer, folds cut through documents, as a split does
+_MIN_FOLDS = 3
 _MIN_FOLDS_FOR_TWO_VALID = 10
 _MAX_VALID_POSITIONS = 120_000
 _MAX_EXCERPT_LENGTH = 500_000
@@ -2827,19 +2827,14 @@ _FIT_MEMORY_MAX_DEPTH = 24  # longer contexts are rarely counted
 _GOLDEN_RATIO_CONJUGATE = (math.sqrt(5) - 1) / 2
 
 
-def has_many_documents(text: Text) -> bool:
-    return len(text.document_starts) >= _MIN_WHOLE_DOCUMENTS
-
-
-def _snap_to_documents(edges: Array, text: Text) -> Array:
-    """Move each of `edges` to the nearer end of its document, unless that is much of `text`."""
+def _snap_to_documents(edges: Array, text: Text, max_length: float) -> Array:
+    """Move each of `edges` to the nearer end of its document, if that is within `max_length`."""
     document_edges = np.append(text.document_starts, len(text.tokens))
     documents = np.searchsorted(text.document_starts, edges, "right") - 1
     starts = document_edges[documents]
     stops = document_edges[documents + 1]
     nearest_edges = np.where(edges - starts < stops - edges, starts, stops)
-    is_small = stops - starts <= _MAX_WHOLE_DOCUMENT_SHARE * len(text.tokens)
-    return np.where(is_small, nearest_edges, edges)
+    return np.unique(np.where(stops - starts <= max_length, nearest_edges, edges))
 
 
 def _place_block_edges(text: Text, fit_config: Config, range_count: int, copies: Array) -> Array:
@@ -2852,16 +2847,19 @@ def _place_block_edges(text: Text, fit_config: Config, range_count: int, copies:
     block_count = min(fit_config["folds"] * blocks_per_fold, original_count)
     edges = np.arange(block_count) * original_count // block_count
     edges += copied_counts[np.searchsorted(copies[:, 0] - copied_counts[:-1], edges)]
-    if has_many_documents(text) and "block" not in fit_config:
-        return np.unique(_snap_to_documents(edges, text))
-    return edges
+
+    min_document_count = _MIN_WHOLE_DOCUMENTS if range_count else _MIN_FOLDS
+    if "block" in fit_config or len(text.document_starts) < min_document_count:
+        return edges
+    snapped_edges = _snap_to_documents(edges, text, 2 * len(text.tokens) / min_document_count)
+    return snapped_edges if len(snapped_edges) > _MIN_FOLDS else edges
 
 
 def assign_folds(text: Text, fit_config: Config, range_count: int, copies: Array) -> list[Fold]:
     """Deal blocks to folds in rotation. The other arguments are fields of a `Corpus`.
 
-    Like the held-out text, a fold is `range_count` blocks, or more if they would be very long. A
-    copy belongs to the fold of its source. Any prefix of the result spans the whole text.
+    Like the held-out text, a fold is `range_count` blocks, and at least one. A copy
+    belongs to the fold of its source. Any prefix of the result spans the whole text.
     """
     edges = _place_block_edges(text, fit_config, range_count, copies)
     starts, stops, source_starts = copies.T
@@ -4055,7 +4053,7 @@ RUN_SETTINGS: Schema = {
     "fit": {
         "recipe": Setting(str, "crossfit"),
         "max_positions": Setting(int, low=1),
-        "folds": Setting(int, 20, low=3, high=1_000),
+        "folds": Setting(int, 20, low=_MIN_FOLDS, high=1_000),
         "block": Setting(int, low=1, high=MAX_TOKENS),
         "min_blocks": Setting(int, low=1),
         "seed": Setting(int, 0, low=0),
@@ -4537,7 +4535,9 @@ def _validate_ranges(ranges: list[Any], length: int) -> list[list[int]]:
     return sorted(ranges)
 
 
-def count_heldout_ranges(split: Config) -> int:
+def count_heldout_ranges(corpus_config: Config, split: Config) -> int:
+    if "heldout" in corpus_config:
+        return 0
     if split.keys() <= {"tail"}:
         return 1
     return (
@@ -4551,7 +4551,7 @@ def _compute_heldout_ranges(split: Config, length: int) -> list[list[int]]:
         tail_length = round(length * split.get("tail", DEFAULT_HELDOUT_SHARE))
         return [[length - tail_length, length]]
     if split.keys() <= {"ratio", "chunks", "seed"}:
-        chunk_count = count_heldout_ranges(split)
+        chunk_count = split.get("chunks", DEFAULT_HELDOUT_CHUNKS)
         chunk_length = int(length * split.get("ratio", DEFAULT_HELDOUT_SHARE) / chunk_count)
         train_length = length - chunk_length * chunk_count
         generator = random.Random(split.get("seed", 0))
@@ -4721,7 +4721,7 @@ def read_corpus(corpus_config: Config, split: Config) -> Corpus:
         reader_hashes=[*reader_hashes, compute_sha256(json.dumps(unit.options).encode())],
         scored_documents={name: list(part.values()) for name, part in parts.items()},
         min_count=corpus_config.get("min_count", 1) if is_open and is_learned else 0,
-        heldout_range_count=count_heldout_ranges(split),
+        heldout_range_count=count_heldout_ranges(corpus_config, split),
     )
     corpus = reader.match_with_train(corpus, parts)
     files = "1 file" if len(reader.checksums) == 1 else f"{len(reader.checksums)} files"

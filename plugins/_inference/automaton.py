@@ -19,8 +19,10 @@ from harness import (
     get_clamped,
     inline_kernel,
     kernel,
+    map_in_threads,
     prefetch,
     search_sorted_range,
+    split_range,
 )
 
 from .._reading.words import HASH_MULTIPLIER, NEWLINE, WordTable, find_word_id, hash_word
@@ -30,6 +32,7 @@ LANE_COUNT = 32  # independent sequences that are interleaved, so that their cac
 LANE_LOOKAHEAD = 8  # how many lanes ahead a row's entries are prefetched
 SEARCH_STEPS = 4
 MAX_SEARCHED_ENTRIES = 2**SEARCH_STEPS  # a longer row is hashed
+TOKENS_PER_SCORING_TASK = 50_000
 
 
 class BackoffAutomaton(NamedTuple):
@@ -66,14 +69,12 @@ def build_automaton(
 ) -> BackoffAutomaton:
     """Return the automaton of the contexts that have up to `max_length` tokens."""
     contexts = count_all_contexts(counts, model.components.depth, max_length)
-    return convert_to_automaton(counts, contexts, model)
+    weights = model.compute_weights(make_table_batch(counts, contexts.table))
+    return convert_to_automaton(contexts, weights)
 
 
-def convert_to_automaton(
-    counts: IndexedCorpus, contexts: FullTable, model: BackoffChain
-) -> BackoffAutomaton:
+def convert_to_automaton(contexts: FullTable, weights: BackoffWeights) -> BackoffAutomaton:
     table, _, next_rows = contexts
-    weights = model.compute_weights(make_table_batch(counts, table))
     offsets, tokens, _, _ = table.forward.csr
     root_next_rows = np.zeros(len(weights.root) + 2, np.int32)
     if table.depth_slices:
@@ -306,6 +307,18 @@ def score_tokens(
             probabilities[np.uint64(index)] = probability
             log_scales[np.uint64(index)] = log_scale
     return probabilities, log_scales
+
+
+def compute_token_log_probs(automaton: BackoffAutomaton, tokens: Array, depth: int) -> Array:
+    """Return [len(tokens)]: the log-probability of each target, and 0 for the other tokens."""
+
+    def score_part(part: slice) -> Array:
+        probabilities, log_scales = score_tokens(automaton, tokens, depth, part)
+        with np.errstate(divide="ignore"):  # an unsmoothed root has zeros
+            return log_scales + np.log(probabilities)
+
+    parts = split_range(len(tokens), TOKENS_PER_SCORING_TASK)
+    return np.concatenate(map_in_threads(score_part, parts))
 
 
 @kernel

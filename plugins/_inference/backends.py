@@ -29,9 +29,11 @@ from harness import (
 from .._reading.words import get_word_table
 from .all_contexts import BYTES_PER_CONTEXT, estimate_context_count
 from .automaton import (
+    TOKENS_PER_SCORING_TASK,
     BackoffAutomaton,
     advance_by_word,
     advance_state,
+    compute_token_log_probs,
     fill_distribution,
     read_tokens,
     score_line,
@@ -41,7 +43,6 @@ from .automaton import (
 from .context_cache import append_target, make_cached_batch
 from .inputs import TokenConverter, encode_complete_texts
 
-TOKENS_PER_SCORING_TASK = 50_000
 TEXTS_PER_TASK = 2_500
 FINGERPRINT_SYMBOLS = 10_000
 MIN_HISTORY_LENGTH = 4_096  # a model that is not a backoff chain receives this many earlier tokens
@@ -230,13 +231,7 @@ class AutomatonBackend(Backend):
         return sum_log_probs(*scores, text.segment_starts)
 
     def compute_log_probs(self, text: Text, first_index: int = 0) -> Array:
-        def score_part(part: slice) -> Array:
-            probabilities, log_scales = score_tokens(self.automaton, text.tokens, self.depth, part)
-            with np.errstate(divide="ignore"):  # an unsmoothed root has zeros
-                return log_scales + np.log(probabilities)
-
-        parts = split_range(len(text.tokens), TOKENS_PER_SCORING_TASK)
-        log_probs = np.concatenate(map_in_threads(score_part, parts))
+        log_probs = compute_token_log_probs(self.automaton, text.tokens, self.depth)
         return log_probs[first_index:][text.is_target(text.tokens[first_index:])]
 
     def read_prompt(self, tokens: Array) -> int:

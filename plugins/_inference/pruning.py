@@ -10,7 +10,7 @@ import numpy as np
 
 from harness import Array, BackoffChain, IndexedCorpus, find_entries, require_memory
 
-from .all_contexts import count_all_contexts
+from .all_contexts import count_all_contexts, make_table_batch
 from .automaton import BackoffAutomaton, convert_to_automaton
 from .ngram_lists import NgramTable
 from .top_k import select_top_k
@@ -130,8 +130,9 @@ def prune_ngrams(counts: IndexedCorpus, model: BackoffChain, count: int) -> Ngra
     contexts = count_all_contexts(counts, model.components.depth)
     frequencies = contexts.table.forward.mass.astype(float)
     positions = contexts.positions
-    automaton = convert_to_automaton(counts, contexts, model)
-    del contexts
+    weights = model.compute_weights(make_table_batch(counts, contexts.table))
+    automaton = convert_to_automaton(contexts, weights)
+    del contexts, weights
     depth_offsets = automaton.depth_offsets
     entry_count = len(automaton.tokens)
     if entry_count - automaton.offsets[1] <= count:

@@ -4,13 +4,12 @@ import zlib
 
 import numpy as np
 
-from harness import Array, Config, Text, has_many_documents, mark_ranges
+from harness import Array, Text, mark_ranges
 
 from .matches import SOURCE, START, STOP, MatchIndex, list_document_edges
 
 MIN_COPIED_SHARE = 0.85  # of a document
 MAX_PIECE_LENGTH = 32  # so that a piece has one source, in at most two folds
-MAX_NATURAL_REPEAT = 16_000  # tokens
 REPETITION_SAMPLE_LENGTH = 10_000
 MIN_COMPRESSED_SHARE = 0.1
 
@@ -70,7 +69,7 @@ def _match_short_documents(text: Text, max_length: int) -> Array:
     return np.array(matches, np.int64).reshape(-1, 3)
 
 
-def _select_copies(text: Text, matches: Array, min_length: int, min_passage_length: int) -> Array:
+def _select_copies(text: Text, matches: Array, min_length: int) -> Array:
     """Return [n, 4]: the matches that are part of a copy, each with the range that it stands for.
 
     The columns are the range's start and stop, the match's start, and its source.
@@ -83,7 +82,7 @@ def _select_copies(text: Text, matches: Array, min_length: int, min_passage_leng
     starts, stops, sources = _bridge_edits(text, matches, min_length).T
     is_continuation = np.append(False, stops[:-1] > matches[:-1, STOP])
     passages = np.cumsum(~is_continuation)
-    is_long = np.bincount(passages, stops - starts)[passages] >= min_passage_length
+    is_long = np.bincount(passages, stops - starts)[passages] >= MIN_PASSAGE_LENGTH * min_length
     is_local = ~is_from_other & (starts - sources < MIN_PASSAGE_LENGTH * min_length)
 
     is_first = np.diff(documents, prepend=-1) > 0  # a copied document's matches cover all of it
@@ -117,16 +116,10 @@ def _cut_into_pieces(copies: Array) -> Array:
     return np.column_stack([piece_starts, piece_stops, source_starts])
 
 
-def find_train_copies(index: MatchIndex, corpus_config: Config) -> Array:
+def find_train_copies(index: MatchIndex) -> Array:
     """Return `Corpus.copies` for `index.text`."""
     text = index.text
     min_length = index.sizes.min_length
-    min_passage_length = MIN_PASSAGE_LENGTH * min_length
-    if "train" not in corpus_config and not has_many_documents(text):
-        # The held-out text is cut from the same documents, and has their shorter repeats too.
-        half_fold_length = min(MAX_NATURAL_REPEAT, len(text.tokens) // 40)
-        min_passage_length = max(min_passage_length, half_fold_length)
-
     short_matches = _match_short_documents(text, MAX_SHORT_DOCUMENT * min_length)
     matches = index.find_matches(text)
     is_replaced = np.isin(
@@ -136,4 +129,4 @@ def find_train_copies(index: MatchIndex, corpus_config: Config) -> Array:
     if not len(matches):
         return matches
     matches = matches[np.argsort(matches[:, START])]
-    return _cut_into_pieces(_select_copies(text, matches, min_length, min_passage_length))
+    return _cut_into_pieces(_select_copies(text, matches, min_length))

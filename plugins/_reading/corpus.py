@@ -158,6 +158,6 @@ class FileCorpusReader(CorpusReader):
         return corpus._replace(
             heldout_files=list_file_names(parts["heldout"]),
             duplicate_files=names,
-            copies=find_train_copies(index, self.corpus_config),
+            copies=find_train_copies(index),
             heldout_overlap=compute_overlap(corpus.heldout, index.find_matches(corpus.heldout)),
         )

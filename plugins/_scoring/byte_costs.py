@@ -45,6 +45,7 @@ class ByteMeter:
         self._omitted_symbols = omitted_symbols
         self._vocabulary = counts.text.vocabulary
         self._unit = self._vocabulary.get_unit()
+        self._byte_counts = np.zeros(self._vocabulary.size + 2, np.float32)  # by id, once needed
 
     @once_property
     def _train_words(self) -> list[str]:
@@ -63,9 +64,9 @@ class ByteMeter:
 
     def _measure_unknown(self, symbols: Sequence[Any], is_from_train: bool) -> tuple[Array, Array]:
         """Return the fields of `ByteCosts` for the `symbols` of some unknown tokens."""
-        index_by_symbol: dict[Any, int] = {}
-        indices = [index_by_symbol.setdefault(symbol, len(index_by_symbol)) for symbol in symbols]
-        distinct_symbols = list(index_by_symbol)
+        distinct_symbols = list(dict.fromkeys(symbols))
+        index_by_symbol = dict(zip(distinct_symbols, itertools.count()))
+        indices = np.fromiter(map(index_by_symbol.__getitem__, symbols), np.int64, len(symbols))
         byte_counts = np.array(self._unit.count_bytes(distinct_symbols))
         if not self._unit.has_sentences:
             return byte_counts[indices], LOSS_PER_BYTE * byte_counts[indices]
@@ -82,12 +83,11 @@ class ByteMeter:
 
     def _count_known_bytes(self, text: Text) -> Array:
         vocabulary = self._vocabulary
-        is_used = np.zeros(vocabulary.size + 2, bool)  # with the sentence start and BOUNDARY
-        is_used[text.tokens] = True
-        used_ids = np.flatnonzero(is_used[: len(vocabulary.symbols)])
-        counts_by_id = np.zeros(len(is_used), np.float32)
-        counts_by_id[used_ids] = self._unit.count_bytes(vocabulary.list_symbols(used_ids))
-        byte_counts = counts_by_id[text.tokens]
+        is_new = np.zeros(len(self._byte_counts), bool)
+        is_new[text.tokens] = self._byte_counts[text.tokens] == 0
+        new_ids = np.flatnonzero(is_new[: len(vocabulary.symbols)])
+        self._byte_counts[new_ids] = self._unit.count_bytes(vocabulary.list_symbols(new_ids))
+        byte_counts = self._byte_counts[text.tokens]
         if self._unit.has_sentences:  # a line's last word has counted its newline as a separator
             end_id = vocabulary.symbols.index(self._unit.newline_symbol)
             ends = np.flatnonzero(text.tokens == end_id)

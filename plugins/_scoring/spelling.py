@@ -4,17 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from harness import (
-    BOUNDARY,
-    Array,
-    Batch,
-    IndexedCorpus,
-    Text,
-    Vocabulary,
-    get_code_points,
-    map_in_threads,
-)
+from harness import BOUNDARY, Array, IndexedCorpus, Text, Vocabulary, get_code_points
 
+from .._inference.all_contexts import count_all_contexts
+from .._inference.automaton import compute_token_log_probs, convert_to_automaton
 from .._kneser_ney import compute_kneser_ney_weights, estimate_discounts
 from .._reading.words import IS_SPACE, hash_sentences
 
@@ -48,8 +41,10 @@ class SpellingModel:
         code_points = np.flatnonzero(np.bincount(get_code_points(joined_words)))
         characters = set(map(chr, code_points.tolist())) - {BOUNDARY_CHARACTER, START_CHARACTER}
         self._vocabulary = Vocabulary("char", sorted(characters), is_open=True)
-        self._counts = IndexedCorpus.build(self._encode_words(joined_words), DEPTH)
-        self._discounts = estimate_discounts(self._counts, DEPTH)
+        counts = IndexedCorpus.build(self._encode_words(joined_words), DEPTH)
+        contexts = count_all_contexts(counts, DEPTH)
+        weights = compute_kneser_ney_weights(contexts.table, estimate_discounts(counts, DEPTH))
+        self._automaton = convert_to_automaton(contexts, weights)
 
     def _encode_words(self, joined_words: str) -> Text:
         """Lay each word out as a sentence of characters."""
@@ -64,15 +59,7 @@ class SpellingModel:
         """Return [len(words)]: the negative log-probability of each word's characters and end."""
         joined_words = _join_words(words)
         text = self._encode_words(joined_words)
-        losses = np.zeros(len(text.tokens))
-
-        def score_batch(batch: Batch) -> None:
-            batch = batch.copy_uncached()
-            weights = compute_kneser_ney_weights(batch.table, self._discounts)
-            losses[batch.positions] = -weights.compute_log_probs(batch)
-
-        positions = text.find_target_positions()
-        map_in_threads(score_batch, self._counts.make_batches(text, positions, DEPTH))
+        losses = -compute_token_log_probs(self._automaton, text.tokens, DEPTH)
         for index in np.flatnonzero(text.tokens == self._vocabulary.unknown_id):
             character = joined_words[index - 1]
             losses[index] += LOSS_PER_BYTE * len(character.encode(errors="surrogatepass"))

@@ -74,6 +74,7 @@ KNESER_NEY_WEIGHTS = {
     "continuation_discount_2": {"kneser_ney_discount_2": 1},
 }
 PRIOR_PRECISION = 10.0  # of each standardised weight
+SHORT_TEXT_POSITIONS = 15_000
 MAX_DISCOUNT_SAMPLE = 1_000_000  # tokens; on more, the fit hardly depends on its start
 SIGMOID_RANGE = (0.02, 0.98)  # of a starting discount, so that its gradient does not vanish
 MAX_LOGIT = 20.0  # so that no discount removes a whole count
@@ -406,7 +407,12 @@ class DiscountGate(BackoffChain):
             start = objective.take_scoring_step(start)
         inverse_hessian = objective.estimate_inverse_hessian(start)
         optimum = minimize_bfgs(objective.evaluate, start, inverse_hessian, TOLERANCE)
-        self.state |= {"theta": objective.convert_to_raw(optimum.point), "spread": objective.spread}
+
+        # A short text is one topic, which says little about others: keep only part of the change.
+        position_count = sum(map(len, training.fit))
+        kept_share = 1 - 0.5 / (1 + position_count / SHORT_TEXT_POSITIONS)
+        self.state["theta"] = objective.convert_to_raw(kept_share * optimum.point)
+        self.state["spread"] = objective.spread
         self.notes = optimum.list_notes()
 
     def _compute_row_values(self, batch: Batch, rows: slice | None) -> tuple[slice, Array, Array]:
