@@ -2816,7 +2816,7 @@ class Scores(NamedTuple):
 # ---- Cross-fitting -------------------------------------------------------------------------------
 
 _MAX_BLOCK_LENGTH = 125_000  # also how many positions a fold usually gives
-_MIN_WHOLE_DOCUMENTS = 8  # with fewer, folds cut through documents, as a split does
+MIN_WHOLE_DOCUMENTS = 8  # with fewer, folds cut through documents, as a split does
 _MIN_FOLDS = 3
 _MIN_FOLDS_FOR_TWO_VALID = 10
 _MAX_VALID_POSITIONS = 120_000
@@ -2848,7 +2848,7 @@ def _place_block_edges(text: Text, fit_config: Config, range_count: int, copies:
     edges = np.arange(block_count) * original_count // block_count
     edges += copied_counts[np.searchsorted(copies[:, 0] - copied_counts[:-1], edges)]
 
-    min_document_count = _MIN_WHOLE_DOCUMENTS if range_count else _MIN_FOLDS
+    min_document_count = MIN_WHOLE_DOCUMENTS if range_count else _MIN_FOLDS
     if "block" in fit_config or len(text.document_starts) < min_document_count:
         return edges
     snapped_edges = _snap_to_documents(edges, text, 2 * len(text.tokens) / min_document_count)
@@ -4348,7 +4348,7 @@ def _build_parameter_schema(config: Config, model_table: Config, registry: Regis
     return schema
 
 
-def _nest_parameter_tables(config: Config) -> Config:
+def nest_parameter_tables(config: Config) -> Config:
     nested: Config = {}
     for key, entries in config.items():
         table, _, plugin_name = key.partition(".")
@@ -4369,6 +4369,20 @@ def list_unused_parameter_tables(config: Config) -> list[tuple[str, str]]:
     ]
 
 
+def add_defaults(config: Config, defaults: Config) -> Config:
+    return config | {table: item | config.get(table, {}) for table, item in defaults.items()}
+
+
+def find_preset(section: str, config: Config) -> Config:
+    """Return the tables that `section` of DEFAULTS_FILE has for the gate and unit of `config`."""
+    gate_name = config.get("model", {}).get("gate")
+    unit_name = config.get("corpus", {}).get("unit", RUN_SETTINGS["corpus"]["unit"].default)
+    for preset in read_plugin_defaults(section).values():
+        if gate_name == preset["gate"] and unit_name in preset["units"]:
+            return preset["config"]
+    return {}
+
+
 def resolve_config(config: Config) -> Config:
     """Validate the config of one cell, and fill in its defaults.
 
@@ -4377,11 +4391,11 @@ def resolve_config(config: Config) -> Config:
     registry = make_registry(config)
     schema = _build_run_schema()
     config = _flatten_parameter_tables(dict(config))
-    for table, defaults in read_plugin_defaults("config").items():
-        config = config | {table: defaults | config.get(table, {})}
     for key, unit_name in read_plugin_defaults("unit_by_key").items():
         if key in config.get("corpus", {}):
             config = config | {"corpus": config["corpus"] | {"unit": unit_name}}
+    config = add_defaults(config, find_preset("gate_presets", config))
+    config = add_defaults(config, read_plugin_defaults("config"))
 
     model_table = validate_config({"model": config.get("model", {})}, schema)["model"]
     gate_name = model_table["gate"]
@@ -4400,7 +4414,7 @@ def resolve_config(config: Config) -> Config:
     Setting(str, choices=recipe_names).check("fit.recipe", resolved["fit"]["recipe"])
     gate_type = model_types.get(gate_name, LinearGate)
     resolved["fit"].setdefault("max_positions", gate_type.max_positions)
-    return _nest_parameter_tables(resolved)
+    return nest_parameter_tables(resolved)
 
 
 class GridCell(NamedTuple):
@@ -5054,7 +5068,14 @@ def run(
     there that this tool did not write.
     """
     runner = load_extension(GridRunner)(out, scheduler, force)
-    cells = load_cells(config, overrides)
+    given_config = read_config(config, overrides)
+    return run_grid(load_cells(given_config), runner, given_config)
+
+
+def run_grid(
+    cells: list[GridCell], runner: GridRunner, given_config: Config
+) -> list[dict[str, Any]]:
+    """Return the results of the valid `cells`, and store them with the user's config."""
     valid_outcomes = []
     skipped_cells = []
     for cell, outcome in zip(cells, runner.run_cells(cells), strict=True):
@@ -5066,7 +5087,8 @@ def run(
             valid_outcomes.append(outcome)
     runner.compare_cells(valid_outcomes)
     results = [outcome.result for outcome in valid_outcomes]
-    runner.store_record("run", {"cells": results, "skipped_cells": skipped_cells})
+    record = {"cells": results, "skipped_cells": skipped_cells, "given_config": given_config}
+    runner.store_record("run", record)
     return results
 
 
@@ -5090,6 +5112,11 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     padded_lines = ("  ".join(map(str.ljust, line, widths, strict=True)) for line in lines)
     return "\n".join(line.rstrip() for line in padded_lines)
+
+
+def get_model_name(cell: dict[str, Any], role: str) -> str:
+    """Return the name of the plugin that has `role`."""
+    return cell["config"]["model"]["gate"] if role == "gate" else role
 
 
 def format_model_name(name: str, score: Mapping[str, Any]) -> str:
@@ -5118,7 +5145,7 @@ def format_score_table(results: list[dict[str, Any]]) -> str:
                     "{unknown} of {positions}".format(**score),
                     score["ppl_known"],
                 ]
-            name = format_model_name(role, valid_score)
+            name = format_model_name(get_model_name(result, role), valid_score)
             rows.append([number, name, *heldout_values, valid_score["ppl"]])
     return format_table(["cell", "model", *heldout_header, "valid ppl"], rows)
 

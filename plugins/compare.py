@@ -10,13 +10,7 @@ from ._activations.source import count_lines
 from ._activations.summary import estimate_mean
 from ._runs.pairing import compare_outcomes
 from ._storage.program_store import load_programs
-from ._storage.run_store import (
-    PAIRING_ARRAYS,
-    StoredRun,
-    flatten_config,
-    get_primary_score,
-    read_run,
-)
+from ._storage.run_store import flatten_config, get_primary_score, read_run
 
 
 class _StoredCell(NamedTuple):
@@ -25,18 +19,12 @@ class _StoredCell(NamedTuple):
     outcome: CellOutcome | None  # unless its scores cannot be read
 
 
-def _load_outcome(run: StoredRun, result: dict[str, Any]) -> CellOutcome | None:
-    loaded = {name: run.load_cell_array(result, name) for name in ("losses", *PAIRING_ARRAYS)}
-    arrays = {name: array for name, array in loaded.items() if array is not None}
-    return CellOutcome(result, arrays.pop("losses"), arrays) if "losses" in arrays else None
-
-
 def _load_cells(run_name: str) -> list[_StoredCell]:
     run = read_run(run_name, "run")
     results = run.record["cells"]
     if not all("heldout" in result for result in results):
         raise HarnessError(f"{run_name} has no held-out perplexities to compare")
-    return [_StoredCell(run_name, item, _load_outcome(run, item)) for item in results]
+    return [_StoredCell(run_name, item, run.load_outcome(item)) for item in results]
 
 
 def _find_differences(config: dict[str, Any], base_config: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """Lists the available plugins of one kind."""
 
-import ast
-import inspect
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +12,6 @@ from harness import (
     VIEW,
     ConfigSource,
     HarnessError,
-    Plugin,
     PluginKind,
     make_registry,
     read_config,
@@ -22,6 +19,7 @@ from harness import (
 
 from ._activations.program import LEARNER
 from ._activations.recording import READER
+from ._descriptions import describe_plugin
 from ._reading.corpus import SOURCE
 from ._reading.documents import DECOMPRESSOR, FORMAT
 from ._runs.scheduler import SCHEDULER
@@ -52,20 +50,13 @@ class PluginSummary(NamedTuple):
     path: Path
 
 
-def _get_description(loaded: Plugin[Any]) -> str:
-    module_docstring = ast.get_docstring(ast.parse(loaded.sources[loaded.path]))
-    docstring = module_docstring or inspect.getdoc(loaded.value) or ""
-    first_line, _, _ = docstring.partition("\n")
-    return first_line
-
-
 def list_plugins(kind: PluginKind[Any], config: ConfigSource | None = None) -> list[PluginSummary]:
     """Import each plugin of `kind`. One that fails has the error as its description."""
     registry = make_registry(read_config(config) if config else {})
     summaries = []
     for name, path in sorted(registry.find_plugins(kind).items()):
         try:
-            description = _get_description(registry.load(kind, name))
+            description = describe_plugin(registry.load(kind, name))
         except HarnessError as error:
             description, _, _ = f"BROKEN: {error}".partition("\n")
         summaries.append(PluginSummary(name, description, path))

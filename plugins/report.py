@@ -1,10 +1,13 @@
 """Writes one HTML page, and CSV tables, for a run, an ablation or a set of programs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness import Batch, HarnessError, Text, format_model_name, is_stream
+import numpy as np
+
+from harness import Batch, HarnessError, Model, Text, format_model_name, get_model_name, is_stream
 
 from ._html import run_report
 from ._html.ablation_report import add_ablation, add_selection
@@ -17,11 +20,25 @@ from ._storage.guard import OutputGuard, get_output_kind, validate_output_direct
 from ._storage.model_file import MODEL_FILE_NAME
 from ._storage.program_store import load_programs
 from ._storage.run_store import StoredRun, find_best_cell, get_primary_score, read_run
+from ._tree.gate import TreeGate
 from .model import LanguageModel
 
 PASSAGE_LENGTH = 1_500  # tokens
 MAX_CALIBRATION_PROBABILITIES = 30_000_000
-TREE_COST_PER_PROBABILITY = 10  # it runs its network once for each
+
+
+def _add_calibration(page: Page, gate: Model, batch: Batch, caption: str) -> None:
+    """The tree gate's distributions are costly, so its own decisions are judged instead."""
+    if isinstance(gate, TreeGate) and len(gate.lexicon.splits):
+        probabilities = np.exp(gate.compute_decision_log_probs(batch))
+        confidence = np.maximum(probabilities, 1 - probabilities)
+        add_calibration(page, confidence, probabilities > 0.5, "side of a decision", caption)
+        return
+    position_count = MAX_CALIBRATION_PROBABILITIES // batch.text.vocabulary.size
+    batch = replace(batch, positions=batch.positions[:position_count])
+    distributions = gate.compute_distributions(batch)
+    is_correct = distributions.argmax(axis=1) == batch.targets
+    add_calibration(page, distributions.max(axis=1), is_correct, "token", caption)
 
 
 def _add_predictions(page: Page, run: StoredRun, cell: dict[str, Any], caption: str) -> None:
@@ -30,17 +47,16 @@ def _add_predictions(page: Page, run: StoredRun, cell: dict[str, Any], caption: 
     if sample is None:
         raise HarnessError(f"{run.get_cell_directory(cell)} has no sample of held-out text")
     gate = language_model.get_model()
-    max_length = MAX_CALIBRATION_PROBABILITIES // language_model.vocabulary.size
-    if gate.lexicon:
-        max_length = 3 + max_length // TREE_COST_PER_PROBABILITY
-        add_word_classes(page, gate.lexicon, language_model.vocabulary, caption)
-    text = Text(sample, language_model.vocabulary).take_prefix(max_length)
+    text = Text(sample, language_model.vocabulary).take_prefix(len(sample))
     positions = text.find_target_positions()
-    caption += f"Model: {format_model_name(*get_primary_score(cell, 'valid'))}. "
+    role, score = get_primary_score(cell, "valid")
+    caption += f"Model: {format_model_name(get_model_name(cell, role), score)}. "
+    full_batch = Batch(language_model.counts, text, positions, language_model.depth)
+    if gate.lexicon:
+        add_word_classes(page, gate.lexicon, language_model.vocabulary, caption)
     if "gate" in language_model.components.models:
-        full_batch = Batch(language_model.counts, text, positions, language_model.depth)
         add_feature_effects(page, gate, full_batch, caption)
-    add_calibration(page, language_model.distributions(text), text.tokens[positions], caption)
+    _add_calibration(page, gate, full_batch, caption)
     batch = Batch(language_model.counts, text, positions[:PASSAGE_LENGTH], language_model.depth)
     add_passage(page, gate, batch, caption)
 

@@ -17,6 +17,7 @@ from harness import (
     RunComponents,
     log,
     log_shadowing_files,
+    nest_parameter_tables,
     read_corpus,
 )
 
@@ -172,10 +173,7 @@ class _StepwiseSearch:
 
 
 def _encode_config(config: Config, selection: dict[str, list[str]]) -> bytes:
-    tables: Config = {}
-    for key, entries in config.items():
-        table, _, plugin_name = key.partition(".")
-        tables[table] = tables.get(table, {}) | ({plugin_name: entries} if plugin_name else entries)
+    tables = nest_parameter_tables(config)
     tables["model"] = tables.get("model", {}) | selection
     if texts := tables["corpus"].get("text"):
         labels: list[Any] = [texts] if isinstance(texts, str) else texts

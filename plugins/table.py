@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from harness import format_model_name, group_by, make_unknown_name_error
+from harness import format_model_name, get_model_name, group_by, make_unknown_name_error
 
-from ._storage.run_store import find_differing_keys, flatten_config, get_model_name, read_run
+from ._storage.run_store import find_differing_keys, flatten_config, read_run
 from ._storage.tables import format_csv, format_latex, format_markdown
 
 type Record = dict[str, Any]
@@ -41,12 +41,13 @@ def tabulate_runs(*runs: str | Path, baselines: bool = False) -> list[Record]:
     All records have the same keys, and their values are strings, numbers or None. The cells of a
     run that differ only in `fit.seed` are one record.
     """
+    stored_runs = [read_run(run, "run") for run in runs]
     groups = [
-        (str(run), cells)
-        for run in runs
-        for cells in group_by(read_run(run, "run").record["cells"], _identify_without_seed).values()
+        (str(name), cells)
+        for name, run in zip(runs, stored_runs, strict=True)
+        for cells in group_by(run.record["cells"], _identify_without_seed).values()
     ]
-    differing_keys = find_differing_keys([cells[0]["config"] for _, cells in groups])
+    differing_keys = find_differing_keys(stored_runs)
     records = []
     for run_name, cells in groups:
         settings = flatten_config(cells[0]["config"], joins_lists=True)

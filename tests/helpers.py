@@ -30,7 +30,7 @@ PRODUCT = [
     "model.gate=product",
     "product={hidden=[8],context=8,epochs=2,candidates=5,mixture_hidden=[8],mixture_epochs=1}",
 ]
-TREE = ["model.gate=tree", "tree={hidden=[8],epochs=2,fit_trees=2}"]
+TREE = ["model.gate=tree", "model.views=[]", "tree={hidden=[8],epochs=2,fit_trees=2}"]
 TREE_VIEWS = "model.views=['word','distant_words.2','word_classes.mm','content_words','triggers']"
 GATES = {
     "linear": [],

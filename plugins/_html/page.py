@@ -19,7 +19,7 @@ STYLESHEET = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 80rem; margin: 2rem auto; padding: 0 1rem;
        color: #1c2330; background: #fff }
 h2 { margin-top: 2.2rem; border-bottom: 1px solid #d8dde5 }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+table { margin: .8rem 0; border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .7rem; text-align: left; vertical-align: top;
          border-bottom: 1px solid #e6e9ef }
 img { max-width: 100% }
@@ -31,6 +31,7 @@ th[aria-sort=ascending] button::after { content: " \\2191" }
 th[aria-sort=descending] button::after { content: " \\2193" }
 input[type=search] { font: inherit; padding: .3rem; width: 24rem; max-width: 100% }
 .wide { overflow-x: auto }
+.wide:has(#classes) { max-height: 32rem; overflow-y: auto }
 #by-surprise:checked ~ pre span { background: rgb(235 70 40 / var(--surprise)) }
 #by-depth:checked ~ pre span { background: rgb(30 130 235 / var(--depth)) }
 """

@@ -14,20 +14,23 @@ OPAQUE_SURPRISE_RATIO = 1.5  # relative to the bits of a uniform prediction
 MAX_DEPTH_OPACITY = 0.8
 
 
-def add_calibration(page: Page, distributions: Array, targets: Array, caption: str) -> None:
-    confidence = distributions.max(axis=1)
-    is_correct = distributions.argmax(axis=1) == targets
+def add_calibration(
+    page: Page, confidence: Array, is_correct: Array, subject: str, caption: str
+) -> None:
+    """confidence, is_correct: [n] for the most probable `subject` of each prediction."""
     bins = np.minimum(confidence * CALIBRATION_BIN_COUNT, CALIBRATION_BIN_COUNT - 1).astype(int)
     masks = [bins == number for number in np.unique(bins)]
     rows = [[confidence[mask].mean(), is_correct[mask].mean(), mask.sum()] for mask in masks]
-    explanation = f"The accuracy of the most probable token, over {len(targets):,} held-out tokens."
+    explanation = (
+        f"How often the most probable {subject} is right, in {len(bins):,} held-out cases."
+    )
     page.add_section("Calibration", caption + explanation)
     page.add_csv("calibration", ["probability", "share right", "positions"], rows)
     mean_confidences, accuracies, _ = np.transpose(rows)
     with page.add_chart("Calibration") as axes:
         axes.plot([0, 1], [0, 1], ":", color="grey", label="calibrated")
         axes.plot(mean_confidences, accuracies, "o-", label="this model")
-        axes.set(xlabel="probability of the most probable token", ylabel="accuracy")
+        axes.set(xlabel=f"probability of the most probable {subject}", ylabel="accuracy")
 
 
 def _find_dominant_depths(trust: Array) -> Array:

@@ -29,8 +29,8 @@ MIN_PROBABILITY = 1e-35  # a normal float32
 
 def _list_fold_excerpts(text: Text, config: Config) -> Iterator[tuple[Fold | None, Text, Array]]:
     """Yield each fold, its text with its copies, and the index in `text` of each token."""
-    copies = find_train_copies(MatchIndex.build(text))
     range_count = count_heldout_ranges(config["corpus"], config["split"])
+    copies = find_train_copies(MatchIndex.build(text), range_count)
     for fold in assign_folds(text, config["fit"], range_count, copies):
         edges, edge_counts = np.unique_counts(fold.excluded_ranges)
         fold = fold._replace(ranges=edges[edge_counts == 1].reshape(-1, 2))  # joins adjacent ones

@@ -4,12 +4,14 @@ import zlib
 
 import numpy as np
 
-from harness import Array, Text, mark_ranges
+from harness import MIN_WHOLE_DOCUMENTS, Array, Text, mark_ranges
 
 from .matches import SOURCE, START, STOP, MatchIndex, list_document_edges
 
 MIN_COPIED_SHARE = 0.85  # of a document
 MAX_PIECE_LENGTH = 32  # so that a piece has one source, in at most two folds
+MAX_NATURAL_REPEAT = 16_000  # tokens
+MAX_NATURAL_SHARE = 0.025  # of train: half of a fold
 REPETITION_SAMPLE_LENGTH = 10_000
 MIN_COMPRESSED_SHARE = 0.1
 
@@ -69,7 +71,7 @@ def _match_short_documents(text: Text, max_length: int) -> Array:
     return np.array(matches, np.int64).reshape(-1, 3)
 
 
-def _select_copies(text: Text, matches: Array, min_length: int) -> Array:
+def _select_copies(text: Text, matches: Array, min_length: int, min_passage_length: int) -> Array:
     """Return [n, 4]: the matches that are part of a copy, each with the range that it stands for.
 
     The columns are the range's start and stop, the match's start, and its source.
@@ -82,7 +84,7 @@ def _select_copies(text: Text, matches: Array, min_length: int) -> Array:
     starts, stops, sources = _bridge_edits(text, matches, min_length).T
     is_continuation = np.append(False, stops[:-1] > matches[:-1, STOP])
     passages = np.cumsum(~is_continuation)
-    is_long = np.bincount(passages, stops - starts)[passages] >= MIN_PASSAGE_LENGTH * min_length
+    is_long = np.bincount(passages, stops - starts)[passages] >= min_passage_length
     is_local = ~is_from_other & (starts - sources < MIN_PASSAGE_LENGTH * min_length)
 
     is_first = np.diff(documents, prepend=-1) > 0  # a copied document's matches cover all of it
@@ -116,10 +118,16 @@ def _cut_into_pieces(copies: Array) -> Array:
     return np.column_stack([piece_starts, piece_stops, source_starts])
 
 
-def find_train_copies(index: MatchIndex) -> Array:
-    """Return `Corpus.copies` for `index.text`."""
+def find_train_copies(index: MatchIndex, heldout_range_count: int) -> Array:
+    """Return `Corpus.copies` for `index.text`, given that other field of its corpus."""
     text = index.text
     min_length = index.sizes.min_length
+    min_passage_length = MIN_PASSAGE_LENGTH * min_length
+    if heldout_range_count and len(text.document_starts) < MIN_WHOLE_DOCUMENTS:
+        # The held-out text is cut from the same documents, so it has their shorter repeats too.
+        natural_length = min(MAX_NATURAL_REPEAT, int(MAX_NATURAL_SHARE * len(text.tokens)))
+        min_passage_length = max(min_passage_length, natural_length)
+
     short_matches = _match_short_documents(text, MAX_SHORT_DOCUMENT * min_length)
     matches = index.find_matches(text)
     is_replaced = np.isin(
@@ -129,4 +137,4 @@ def find_train_copies(index: MatchIndex) -> Array:
     if not len(matches):
         return matches
     matches = matches[np.argsort(matches[:, START])]
-    return _cut_into_pieces(_select_copies(text, matches, min_length))
+    return _cut_into_pieces(_select_copies(text, matches, min_length, min_passage_length))

@@ -158,6 +158,6 @@ class FileCorpusReader(CorpusReader):
         return corpus._replace(
             heldout_files=list_file_names(parts["heldout"]),
             duplicate_files=names,
-            copies=find_train_copies(index),
+            copies=find_train_copies(index, corpus.heldout_range_count),
             heldout_overlap=compute_overlap(corpus.heldout, index.find_matches(corpus.heldout)),
         )

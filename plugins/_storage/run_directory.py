@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import time
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -43,7 +44,8 @@ def list_history_files(run_path: Path) -> list[Path]:
 def resolve_output_directory(out: str | Path | None, config_path: str | Path) -> Path:
     """Return `out`, or a new directory name under `runs/`."""
     timestamp = time.strftime("%Y%m%d-%H%M%S")
-    return Path(out or Path("runs") / f"{Path(config_path).stem}-{timestamp}-{os.urandom(2).hex()}")
+    name = re.sub(r"[^\w.-]", "", Path(config_path).stem).lstrip(".-") or "corpus"
+    return Path(out or Path("runs") / f"{name}-{timestamp}-{os.urandom(2).hex()}")
 
 
 class RunDirectory:

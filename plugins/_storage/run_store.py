@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness import RUN_SETTINGS, Array, HarnessError
+from harness import RUN_SETTINGS, Array, CellOutcome, HarnessError
 
 from .run_directory import (
     CELL_SCORES_FILE,
@@ -30,6 +30,13 @@ class StoredRun(NamedTuple):
     def get_cell_directory(self, cell: dict[str, Any]) -> Path:
         return self.directory / CELLS_DIRECTORY / cell["key"]
 
+    def list_given_keys(self) -> set[str]:
+        """Return the keys that the user set; for a record that does not say, all of them."""
+        cells = self.record["cells"]
+        configs = [cell["varied"] for cell in cells]
+        configs += [self.record.get("given_config") or cell["config"] for cell in cells]
+        return {key for config in configs for key in flatten_config(config)}
+
     def load_cell_array(self, cell: dict[str, Any], name: str) -> Array | None:
         """Return the array `name` from the cell's scores, or None if it cannot be read."""
         try:
@@ -37,6 +44,12 @@ class StoredRun(NamedTuple):
                 return arrays[name]
         except OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile:
             return None
+
+    def load_outcome(self, cell: dict[str, Any]) -> CellOutcome | None:
+        """Return the cell with its arrays, or None if they cannot be read."""
+        loaded = {name: self.load_cell_array(cell, name) for name in ("losses", *PAIRING_ARRAYS)}
+        arrays = {name: array for name, array in loaded.items() if array is not None}
+        return CellOutcome(cell, arrays.pop("losses"), arrays) if "losses" in arrays else None
 
 
 def _read_record(path: Path) -> dict[str, Any]:
@@ -103,11 +116,6 @@ def find_best_cell(cells: list[dict[str, Any]]) -> int:
     return values.index(min(values))
 
 
-def get_model_name(cell: dict[str, Any], role: str) -> str:
-    """Return the name of the plugin that has `role`."""
-    return cell["config"]["model"]["gate"] if role == "gate" else role
-
-
 def flatten_config(config: dict[str, Any], joins_lists: bool = False) -> dict[str, Any]:
     """Return the value of each dotted key. With `joins_lists`, a list becomes a string."""
     settings: dict[str, Any] = {}
@@ -122,17 +130,18 @@ def flatten_config(config: dict[str, Any], joins_lists: bool = False) -> dict[st
     return settings
 
 
-def find_differing_keys(configs: list[dict[str, Any]]) -> list[str]:
-    """Return the keys that can affect a figure, and have different values in `configs`.
+def find_differing_keys(runs: list[StoredRun]) -> list[str]:
+    """Return the keys that the user set, that can affect a figure, and that differ between cells.
 
     A key of a model's or a plugin's own table is compared only among the configs that have it.
     """
-    all_settings = [flatten_config(config) for config in configs]
+    all_settings = [flatten_config(cell["config"]) for run in runs for cell in run.record["cells"]]
+    given_keys = set().union(*(run.list_given_keys() for run in runs))
     differing_keys = []
     for key in dict.fromkeys(key for settings in all_settings for key in settings):
         table, _, name = key.partition(".")
         values = [item.get(key) for item in all_settings if key in item or table in RUN_SETTINGS]
         is_bookkeeping = table in ("output", "plugins") or name.endswith(("url", "sha256"))
-        if not is_bookkeeping and any(value != values[0] for value in values):
+        if key in given_keys and not is_bookkeeping and any(value != values[0] for value in values):
             differing_keys.append(key)
     return differing_keys

@@ -41,6 +41,8 @@ SHARD_SIZE = 1_024
 SHARD_COUNT = 2
 WHITENING_SAMPLE_SIZE = 20_000
 MAX_LOGIT = 25.0
+DEFAULT_FIT_TREES = 4
+MAX_SMALL_VOCABULARY = 256
 MIN_UNKNOWN_SHARE = 0.001  # below it, a decision of its own is not worth the time
 DECISIONS_PER_CHUNK = 400_000  # bounds the memory for scoring
 EXAMPLE_OVERHEAD_BYTES = 24  # the prior, the answer and the shuffled index
@@ -113,7 +115,7 @@ class TreeGate(NetworkGate):
 
     settings = make_training_settings(hidden=[64, 32], epochs=2, rate=0.012) | {
         "clusters": Setting(bool, True),
-        "fit_trees": Setting(int, 4, low=0, high=1_000),
+        "fit_trees": Setting(int, low=0, high=1_000),
         "adaptive_depth": Setting(int, MAX_NGRAM_DEPTH, low=0, high=64),
         "adaptive_views": Setting(str, many=True),
         "sources": Setting(str, many=True),
@@ -151,7 +153,9 @@ class TreeGate(NetworkGate):
         text, the network would learn to trust classes too much.
         """
         valid_folds = [batch.fold for batch in training.valid if batch.fold]
-        group_count = min(self.options["fit_trees"], len(training.fit))
+        has_rare_tokens = training.counts.text.vocabulary.size > MAX_SMALL_VOCABULARY
+        group_count = self.options.get("fit_trees", DEFAULT_FIT_TREES * has_rare_tokens)
+        group_count = min(group_count, len(training.fit))
         if not all(batch.fold for batch in training.fit):
             group_count = 0
         batch_lists = [training.fit[index::group_count] for index in range(group_count)]
@@ -273,20 +277,23 @@ class TreeGate(NetworkGate):
         logits = encoder.priors.log_odds[decisions.nodes] + self._run_network(inputs)
         return logits.clip(-MAX_LOGIT, MAX_LOGIT)
 
-    def compute_log_probs(self, batch: Batch) -> Array:
+    def compute_decision_log_probs(self, batch: Batch) -> Array:
+        """Return the log-probability of each decision on each target's path."""
         encoder = self._make_encoder(batch)
         lexicon = self.lexicon
         targets = batch.targets
         chunk_length = 1 + int(DECISIONS_PER_CHUNK // (1 + lexicon.path_lengths[targets].mean()))
-        log_probs = np.empty(len(batch))
+        parts = []
         for part in split_range(len(batch), chunk_length):
             decisions, is_right = lexicon.list_path_decisions(targets[part])
             logits = self._compute_logits(encoder, part, decisions)
-            decision_log_probs = _compute_log_sigmoid(np.where(is_right, logits, -logits))
-            path_lengths = np.diff(decisions.offsets)
-            position_indices = np.repeat(np.arange(len(path_lengths)), path_lengths)
-            log_probs[part] = np.bincount(position_indices, decision_log_probs, len(path_lengths))
-        return log_probs
+            parts.append(_compute_log_sigmoid(np.where(is_right, logits, -logits)))
+        return np.concatenate(parts)
+
+    def compute_log_probs(self, batch: Batch) -> Array:
+        indices = np.repeat(np.arange(len(batch)), self.lexicon.path_lengths[batch.targets])
+        log_probs = np.bincount(indices, self.compute_decision_log_probs(batch), len(batch))
+        return log_probs.astype(float)  # with no decisions, the sums are integers
 
     def compute_distributions(self, batch: Batch) -> Array:
         encoder = self._make_encoder(batch)

@@ -1,13 +1,23 @@
 """The options of the commands that fit configs or write files."""
 
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
 
-from harness import json_option, overrides_option
+from harness import (
+    ConfigSource,
+    HarnessError,
+    is_stream,
+    json_option,
+    overrides_option,
+    read_config,
+)
 
 from .._ablation.trials import DEFAULT_SEED_COUNT
+lazy from ..survey import replace_corpus
 
 force_option = click.option(
     "--force", is_flag=True, help="Replace files that were edited, or written by another program."
@@ -20,10 +30,32 @@ seeds_option = click.option(
 )
 
 
+corpus_option = click.option(
+    "--corpus",
+    metavar="PATH",
+    multiple=True,
+    help="Use this file, directory or glob in place of the config's text and split.",
+)
+
+
+def select_config(config: str | None, corpus: Sequence[str]) -> ConfigSource:
+    """Return the config that the arguments CONFIG and --corpus describe."""
+    if not config and not corpus:
+        raise HarnessError("give a config, or your own text with --corpus PATH")
+    if config and Path(config).suffix != ".toml" and not is_stream(Path(config)):
+        try:
+            read_config(config)
+        except (HarnessError, IsADirectoryError) as error:
+            raise HarnessError(
+                f"{config} is not a config ({error}). "
+                f"For a text, use --corpus {shlex.quote(config)}"
+            ) from error
+    return replace_corpus(config or {}, corpus) if corpus else str(config)
+
+
 def add_config_options[F: Callable[..., Any]](command: F) -> F:
-    """Add the argument and the options of every command that runs a config."""
+    """Add the options of every command that runs a config."""
     decorators = [
-        click.argument("config"),
         overrides_option,
         click.option("--out", metavar="DIR", help="Store results here, and reuse finished cells."),
         click.option("--scheduler", metavar="ADDRESS", help="Run on the cluster at this address."),

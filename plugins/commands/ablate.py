@@ -5,16 +5,24 @@ from typing import Any
 
 import click
 
-from harness import NOTICE, format_model_name, format_table, log, plugin, print_result
+from harness import (
+    NOTICE,
+    format_model_name,
+    format_table,
+    get_model_name,
+    log,
+    plugin,
+    print_result,
+)
 
 from .._storage.run_directory import resolve_output_directory
 from ..ablate import ablate
-from ._run_options import add_config_options, seeds_option
+from ._run_options import add_config_options, corpus_option, seeds_option, select_config
 
 
 def _format_ablation(record: dict[str, Any]) -> str:
     valid_score = record["valid"]
-    name = format_model_name("gate", valid_score)
+    name = format_model_name(get_model_name(record, "gate"), valid_score)
     position_count = valid_score["positions"]
     title = f"validation perplexity {record['mean_ppl']:.4f} over {position_count:,} positions"
     if len(record["seeds"]) > 1:
@@ -36,13 +44,18 @@ def _format_ablation(record: dict[str, Any]) -> str:
 
 @plugin("command")
 @click.command("ablate")
+@click.argument("config", required=False)
+@corpus_option
 @add_config_options
 @click.option("--try", "only", metavar="NAME", multiple=True, help="Test only this one.")
 @click.option("--columns", is_flag=True, help="Also leave out each column of a group.")
 @seeds_option
-def run_ablation(config: str, out: str | None, as_json: bool, **options: Any) -> None:
+def run_ablation(
+    config: str | None, corpus: list[str], out: str | None, as_json: bool, **options: Any
+) -> None:
     """Leave out each feature and view, and add each unused one."""
-    output_directory = resolve_output_directory(out, config)
-    record = ablate(config, out=output_directory, **options)
+    source = select_config(config, corpus)
+    output_directory = resolve_output_directory(out, config or corpus[0])
+    record = ablate(source, out=output_directory, **options)
     print_result(json.dumps(record, indent=1) if as_json else _format_ablation(record))
     log.log(NOTICE, "results are in %s", output_directory)

@@ -57,6 +57,7 @@ def _format_result(result: dict[str, Any]) -> str:
 
 @plugin("command")
 @click.command("programs")
+@click.argument("config")
 @add_config_options
 def run_programs(config: str, out: str | None, as_json: bool, **options: Any) -> None:
     """Fit a readable program to each feature of an SAE."""

@@ -9,6 +9,7 @@ from harness import (
     NOTICE,
     format_model_name,
     format_settings,
+    get_model_name,
     json_option,
     log,
     overrides_option,
@@ -18,7 +19,7 @@ from harness import (
 
 from .._storage.run_directory import resolve_output_directory
 from ..select import Step, select_features
-from ._run_options import force_option, seeds_option
+from ._run_options import corpus_option, force_option, seeds_option, select_config
 
 
 def _format_step(step: Step) -> str:
@@ -26,7 +27,7 @@ def _format_step(step: Step) -> str:
 
 
 def _format_selection(record: dict[str, Any]) -> str:
-    name = format_model_name("gate", record)
+    name = format_model_name(get_model_name(record, "gate"), record)
     summary = "validation perplexity from {initial_ppl:.4f} to {ppl:.4f}".format(**record)
     settings: dict[str, Any] = {key: record[key] for key in ("features", "views") if key in record}
     return "\n".join([f"\n{name}: {summary}", format_settings(settings), *record["notes"]])
@@ -34,13 +35,16 @@ def _format_selection(record: dict[str, Any]) -> str:
 
 @plugin("command")
 @click.command("select")
-@click.argument("config")
+@click.argument("config", required=False)
+@corpus_option
 @overrides_option
 @click.option("--out", metavar="DIR", help="Store the steps and the chosen config here.")
 @seeds_option
 @force_option
 @json_option
-def run_selection(config: str, out: str | None, as_json: bool, **options: Any) -> None:
+def run_selection(
+    config: str | None, corpus: list[str], out: str | None, as_json: bool, **options: Any
+) -> None:
     """Choose features and views on validation, and write the config that has them."""
 
     def print_step(step: Step) -> None:
@@ -49,7 +53,8 @@ def run_selection(config: str, out: str | None, as_json: bool, **options: Any) -
         else:
             print_result(_format_step(step))
 
-    output_directory = resolve_output_directory(out, config)
-    record = select_features(config, out=output_directory, on_step=print_step, **options)
+    source = select_config(config, corpus)
+    output_directory = resolve_output_directory(out, config or corpus[0])
+    record = select_features(source, out=output_directory, on_step=print_step, **options)
     print_result(json.dumps(record, indent=1) if as_json else _format_selection(record))
     log.log(NOTICE, "the chosen config is %s", record["config_path"])

@@ -15,7 +15,7 @@ def test_records_have_real_names_and_only_the_keys_that_differ():
     run_cell(*MLP, "model.depth=2", out="b")
     records = tabulate_runs("a", "b")
     assert [record["model"] for record in records] == ["linear", "mlp"]
-    assert {key for key in records[0] if "." in key} == {"model.depth", "fit.max_positions"}
+    assert {key for key in records[0] if "." in key} == {"model.depth"}
     assert records[0]["valid_ppl"] == first["valid"]["gate"]["ppl"]
     assert records[0]["heldout_ppl"] == first["heldout"]["gate"]["ppl"]
     names = [record["model"] for record in tabulate_runs("a", baselines=True)]

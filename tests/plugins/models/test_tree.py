@@ -54,7 +54,7 @@ def test_inputs_match_direct_counting(seed):
         "corpus": {"text": documents},
         "model": {"depth": 2, "features": [], "views": [parity, pool], "adaptive": True},
     }
-    language_model = LanguageModel.fit(config, TREE)
+    language_model = LanguageModel.fit(config, [item for item in TREE if "views" not in item])
     gate = language_model.get_model()
     lexicon = gate.lexicon
     counts = language_model.counts
