@@ -3366,9 +3366,11 @@ def _resolve_import(importer: Path, statement: _Import) -> Iterator[Path]:
 def _read_module(path: Path) -> tuple[bytes, list[Path]]:
     """Return the content of `path`, and the files that it imports directly."""
     source = path.read_bytes()
+    header, _, body = source.partition(b"\n\n\n")
+    has_imports_first = _is_library_source(path) and b"import " not in body
     imports = []
     with suppress(SyntaxError):  # it is reported when the module is executed
-        imports = _parse_source(source).imports
+        imports = _parse_source(header if has_imports_first else source).imports
     return source, [file for statement in imports for file in _resolve_import(path, statement)]
 
 

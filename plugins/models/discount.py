@@ -75,14 +75,15 @@ KNESER_NEY_WEIGHTS = {
 }
 PRIOR_PRECISION = 10.0  # of each standardised weight
 SHORT_TEXT_POSITIONS = 15_000
-MAX_DISCOUNT_SAMPLE = 1_000_000  # tokens; on more, the fit hardly depends on its start
+MAX_EXACT_START_LENGTH = 1_000_000  # tokens; on more, the fit hardly depends on its start
+DISCOUNT_SAMPLE_LENGTH = 100_000
 SIGMOID_RANGE = (0.02, 0.98)  # of a starting discount, so that its gradient does not vanish
 MAX_LOGIT = 20.0  # so that no discount removes a whole count
 MIN_PROBABILITY = 1e-300
 SORTED_DEPTHS = 3  # positions in the order of their contexts read the rows almost sequentially
 HESSIAN_POSITIONS = 4_000
 HESSIAN_DAMPING = 3e-4
-SCORING_STEPS = 5
+SCORING_STEPS = 3
 MAX_LOGIT_STEP = 3.0  # a longer step can saturate a sigmoid, whose gradient then vanishes
 TOLERANCE = 5e-5  # in nats per token, of the predicted decrease in the loss
 
@@ -153,8 +154,8 @@ def _fill_own_columns(statistics: Array, depths: Array, discounts: Array, column
 
 def _estimate_start_discounts(counts: IndexedCorpus, depth: int) -> Array:
     """Return [depth + 1, 4]: Kneser-Ney's discounts for 1 and for more, and their logits."""
-    if len(counts.text.tokens) > MAX_DISCOUNT_SAMPLE:
-        counts = IndexedCorpus.build(counts.text.take_prefix(MAX_DISCOUNT_SAMPLE // 4), depth)
+    if len(counts.text.tokens) > MAX_EXACT_START_LENGTH:
+        counts = IndexedCorpus.build(counts.text.take_prefix(DISCOUNT_SAMPLE_LENGTH), depth)
     small, double, large = estimate_discounts(counts, depth).T
     histograms = np.array(list_histograms(counts, depth))
     double_shares = histograms[:, 2] / np.maximum(histograms[:, 2:].sum(axis=1), 1)
