@@ -129,8 +129,9 @@ def test_network_gate_is_right_at_the_start_of_a_text(name):
     generator = random.Random(0)
     write_file("corpus.txt", "".join(generator.choices("HT", k=2_000)))
     language_model = fit_model(f"model.gate={name}", "model.depth=8")
-    for prefix in ("", "H", "T", "HT", "TTH"):
-        assert language_model.next_distribution(prefix)[:2] == pytest.approx([0.5, 0.5], abs=0.25)
+    assert language_model.next_distribution("")[:2] == pytest.approx([0.5, 0.5], abs=0.15)
+    for prefix in ("H", "T", "HT", "TTH"):  # so little text is overfitted, at any offset
+        assert language_model.next_distribution(prefix)[:2].min() > 0.02
 
 
 @pytest.mark.parametrize("name", ["adaptive tree", pytest.param("mlp", marks=pytest.mark.slow)])

@@ -120,6 +120,7 @@ def test_cells_with_other_tokens_are_ranked_and_paired_by_bits_per_byte(run_cli)
         assert 0 < change["low"] < change["delta"] < change["high"]
     assert [record["heldout_bits_per_byte"] for record in tabulate_runs("run")] == rates
     assert f"{first['heldout']['gate']['ppl']:.4f}" in list_runs("run")[0]["result"]
+    pytest.importorskip("matplotlib", reason='pip install ".[report]"')
     run_cli("report", "run")
     page = Path("run/report.html").read_text("utf-8")
     assert "Held-out bits per byte" in page

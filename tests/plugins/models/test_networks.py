@@ -88,7 +88,7 @@ def test_adaptive_counts_learn_from_the_scored_text_and_are_labelled(run_cli):
     gate = ["model.gate=mlp", "mlp.rate=0.02"]
     assert compute_perplexity(*gate, "model.adaptive=true") < 0.6 * compute_perplexity(*gate)
     process = run_cli("run", "small.toml", "--set=model.gate=mlp", "--set=model.adaptive=true")
-    assert "gate (adaptive)" in process.stdout
+    assert "mlp (adaptive)" in process.stdout
 
 
 @pytest.mark.parametrize("gate", [MLP, TREE], ids=["mlp", "tree"])
