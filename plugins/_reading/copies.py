@@ -12,6 +12,7 @@ MIN_COPIED_SHARE = 0.85  # of a document
 MAX_PIECE_LENGTH = 32  # so that a piece has one source, in at most two folds
 MAX_NATURAL_REPEAT = 16_000  # tokens
 MAX_NATURAL_SHARE = 0.025  # of train: half of a fold
+MIN_CYCLE_REPEATS = 8
 REPETITION_SAMPLE_LENGTH = 10_000
 MIN_COMPRESSED_SHARE = 0.1
 
@@ -123,13 +124,15 @@ def find_train_copies(index: MatchIndex, heldout_range_count: int) -> Array:
     text = index.text
     min_length = index.sizes.min_length
     min_passage_length = MIN_PASSAGE_LENGTH * min_length
+    matches = index.find_matches(text)
     if heldout_range_count and len(text.document_starts) < MIN_WHOLE_DOCUMENTS:
-        # The held-out text is cut from the same documents, so it has their shorter repeats too.
+        # The held-out text is cut from the same documents, and has their cycles and short repeats.
         natural_length = min(MAX_NATURAL_REPEAT, int(MAX_NATURAL_SHARE * len(text.tokens)))
         min_passage_length = max(min_passage_length, natural_length)
+        starts, stops, sources = matches.T
+        matches = matches[stops - starts < MIN_CYCLE_REPEATS * (starts - sources)]
 
     short_matches = _match_short_documents(text, MAX_SHORT_DOCUMENT * min_length)
-    matches = index.find_matches(text)
     is_replaced = np.isin(
         _find_documents(text, matches[:, START]), _find_documents(text, short_matches[:, START])
     )

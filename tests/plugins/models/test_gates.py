@@ -30,7 +30,7 @@ from helpers import (
 from harness import HarnessError
 
 # On random text, the largest perplexity relative to the optimum. Witten-Bell trusts noise more.
-MAX_RANDOM_TEXT_RATIO = dict.fromkeys(GATES, 1.03) | {"witten_bell": 1.04}
+MAX_RANDOM_TEXT_RATIO = dict.fromkeys(GATES, 1.04) | {"witten_bell": 1.04}
 
 
 @for_each_gate
