@@ -30,7 +30,7 @@ from helpers import (
 from harness import HarnessError
 
 # On random text, the largest perplexity relative to the optimum. Witten-Bell trusts noise more.
-MAX_RANDOM_TEXT_RATIO = dict.fromkeys(GATES, 1.04) | {"witten_bell": 1.04}
+MAX_RANDOM_TEXT_RATIO = dict.fromkeys(GATES, 1.03) | {"witten_bell": 1.04, "kneser_ney": 1.04}
 
 
 @for_each_gate
@@ -133,7 +133,7 @@ def test_large_vocabulary_is_learned(gate):
     """Each of 250,000 ids occurs, and the text ends in a cycle of period 1,000."""
     generator = np.random.default_rng(0)
     cycle = np.tile(generator.choice(250_000, 1_000, replace=False), 100)
-    np.save("ids.npy", np.append(np.arange(250_000), cycle))
+    np.save("ids.npy", np.append(np.setdiff1d(np.arange(250_000), cycle), cycle))
     assert compute_perplexity("corpus={path='ids.npy',unit='ids'}", *gate) < 1.2
 
 
