@@ -5127,6 +5127,11 @@ def format_model_name(name: str, score: Mapping[str, Any]) -> str:
     return f"{name} ({label})" if label else name
 
 
+def format_cell_model_name(cell: dict[str, Any], role: str, part: str = "valid") -> str:
+    """Return the name of the model in `role`, with the label of its score on `part`."""
+    return format_model_name(get_model_name(cell, role), cell[part][role])
+
+
 def format_settings(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{key} = {json.dumps(value)}" for key, value in settings.items())
 

@@ -68,7 +68,7 @@ def list_histograms(counts: IndexedCorpus, max_depth: int) -> list[Array]:
     return map_in_threads(lambda depth: _get_histogram(counts, depth, depth == max_depth), depths)
 
 
-def _estimate_depth(histogram: Array) -> tuple[float, ...]:
+def _estimate_depth_discounts(histogram: Array) -> tuple[float, ...]:
     """Return D_k = k - (k + 1) Y n_(k+1) / n_k, with Y = n_1 / (n_1 + 2 n_2) (Chen and Goodman)."""
     if not histogram[1 : DISCOUNT_COUNT + 1].all():
         return FALLBACK_DISCOUNTS
@@ -105,7 +105,7 @@ def _apply_discounts(csr: CsrCounts, depths: Array, discounts: Array) -> tuple[A
 
 def estimate_discounts(counts: IndexedCorpus, max_depth: int) -> Array:
     """Return [max_depth + 1, DISCOUNT_COUNT]."""
-    return np.array(list(map(_estimate_depth, list_histograms(counts, max_depth))))
+    return np.array(list(map(_estimate_depth_discounts, list_histograms(counts, max_depth))))
 
 
 def compute_kneser_ney_weights(table: ContextTable, discounts: Array) -> BackoffWeights:

@@ -192,9 +192,8 @@ class _FileScorer:
             for data in annotator.value(file, NewFields(field_types, compute_fields)):
                 output.write(compress(data))
         log_empty_records(path, empty_count)
-        return [
-            row | {"empty_records": empty_count} for row in file_totals.list_rows([common_fields])
-        ]
+        rows = file_totals.list_rows([common_fields])
+        return [row | {"empty_records": empty_count} for row in rows]
 
     def _iterate_blocks(self, task: FileTask, common_fields: Row) -> Iterator[RowBlock]:
         path, output_path = task

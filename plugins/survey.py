@@ -21,20 +21,12 @@ from harness import (
 
 from ._runs.runner import StoringRunner
 from ._storage.guard import OutputGuard
-from ._storage.run_store import find_best_cell
+from ._storage.run_store import TOKENIZATION_KEYS, find_best_cell
 
 BEST_CONFIG_FILE = "best.toml"
 CHAIN_GATES = ("kneser_ney", "linear", "discount")
 # The keys of [corpus] that say what a token is. The others describe its files.
-TOKEN_KEYS = (
-    "unit",
-    "tokenizer",
-    "dtype",
-    "keep_blank_lines",
-    "vocabulary",
-    "min_count",
-    "word_list",
-)
+TOKEN_KEYS = (*TOKENIZATION_KEYS, "vocabulary")
 
 
 def replace_corpus(config: ConfigSource, paths: Sequence[str | Path]) -> Config:

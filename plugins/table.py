@@ -5,7 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from harness import format_model_name, get_model_name, group_by, make_unknown_name_error
+from harness import (
+    format_cell_model_name,
+    group_by,
+    make_unknown_name_error,
+)
 
 from ._storage.run_store import find_differing_keys, flatten_config, read_run
 from ._storage.tables import format_csv, format_latex, format_markdown
@@ -54,7 +58,7 @@ def tabulate_runs(*runs: str | Path, baselines: bool = False) -> list[Record]:
         differences = {key: settings.get(key) for key in differing_keys if key not in UNLISTED_KEYS}
         roles = list(cells[0]["valid"])
         for role in roles if baselines or "gate" not in roles else ["gate"]:
-            name = format_model_name(get_model_name(cells[0], role), cells[0]["valid"][role])
+            name = format_cell_model_name(cells[0], role)
             figures = _summarize_seeds(cells, role)
             records.append({"run": run_name, "model": name} | differences | figures)
     used_keys = [key for key in records[0] if any(item[key] is not None for item in records)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from harness import format_model_name, format_settings, get_model_name
+from harness import format_cell_model_name, format_settings
 
 from .._runs.pairing import add_changes
 from .._storage.run_store import (
@@ -79,13 +79,9 @@ def _select_axis_key(cells: list[Cell]) -> str | None:
     return max(value_counts, key=value_counts.__getitem__, default=None)
 
 
-def _name_model(cell: Cell, role: str, part: str) -> str:
-    return format_model_name(get_model_name(cell, role), cell[part][role])
-
-
 def _format_line_label(cell: Cell, role: str, part: str, axis_key: str) -> str:
     """Return the model's name, and the other varied settings that affect it."""
-    words = [_name_model(cell, role, part)]
+    words = [format_cell_model_name(cell, role, part)]
     for key, value in cell["varied"].items():
         affects_model = role == "gate" or key == "model.depth" or key.startswith(SHARED_TABLES)
         if key not in (axis_key, "model.gate", "fit.seed") and affects_model:
@@ -123,7 +119,9 @@ def _add_bar_chart(page: Page, cells: list[Cell], part: str, measure: str) -> No
     values = []
     for number, cell in enumerate(cells, 1):
         role, score = get_primary_score(cell, part)
-        labels.append(f"{number}. {cell.get('run', 'cell')}: {_name_model(cell, role, part)}")
+        labels.append(
+            f"{number}. {cell.get('run', 'cell')}: {format_cell_model_name(cell, role, part)}"
+        )
         values.append(score[measure])
     baselines = [cell[part].get("kneser_ney", {}).get(measure, np.nan) for cell in cells]
     with page.add_chart(f"{MEASURE_NAMES[measure]} by cell", 1 + 0.32 * len(cells)) as axes:
@@ -163,7 +161,7 @@ def add_perplexities(page: Page, cells: list[Cell]) -> None:
             change = cell.get("versus", {}) if role == primary_role else {}
             values = [*map(score.get, SCORE_COLUMNS), *map(change.get, CHANGE_COLUMNS)]
             base_number = change["cell"] + 1 if change else None
-            rows.append([number, _name_model(cell, role, part), *values, base_number])
+            rows.append([number, format_cell_model_name(cell, role, part), *values, base_number])
     header = ["cell", "model", *SCORE_COLUMNS.values(), *CHANGE_COLUMNS.values(), "from cell"]
     page.add_table("perplexity", *_drop_empty_columns(header, rows))
     for note in dict.fromkeys(note for cell in cells for note in cell.get("notes", [])):

@@ -96,12 +96,10 @@ class Backend(ABC):
         for array in (self.counts.text.tokens, *self.model.state.values()):
             checksum = zlib.crc32(np.ascontiguousarray(array), checksum)
         symbols = self.vocabulary.symbols
-        return (
-            zlib.crc32(
-                ascii(symbols[:: 1 + len(symbols) // FINGERPRINT_SYMBOLS]).encode(), checksum
-            )
-            >> 2
-        )
+        stride = 1 + len(symbols) // FINGERPRINT_SYMBOLS
+        sampled_symbols = ascii(symbols[::stride]).encode()
+        checksum = zlib.crc32(sampled_symbols, checksum)
+        return checksum >> 2
 
     def count_obsolete_tokens(self, token_count: int, view_length: int = MAX_TOKENS) -> int:
         """Return how many of the first of `token_count` tokens no later prediction needs.
@@ -112,9 +110,8 @@ class Backend(ABC):
         if self.model.get_chain():
             return max(0, token_count - self.depth)
         has_views = self.model.components.config["model"].get("views")
-        needed_count = self.model.history_length + (
-            view_length if has_views else MIN_HISTORY_LENGTH
-        )
+        context_length = view_length if has_views else MIN_HISTORY_LENGTH
+        needed_count = self.model.history_length + context_length
         period = self.model.history_length or MIN_HISTORY_LENGTH
         return max(0, (token_count - needed_count) // period * period)
 

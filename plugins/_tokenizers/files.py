@@ -45,9 +45,9 @@ def make_deterministic(definition: str) -> str:
 
 def find_unknown_id(definition: str, tokenizer: Any) -> int | None:
     model = json.loads(definition)["model"]
-    return (
-        tokenizer.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
-    )
+    if model.get("unk_token"):
+        return tokenizer.token_to_id(model["unk_token"])
+    return model.get("unk_id")
 
 
 def add_unknown_token(definition: str, tokenizer: Any) -> tuple[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from harness import (
+    format_cell_model_name,
     format_model_name,
     format_score_table,
     format_settings,
@@ -51,16 +52,12 @@ def _wrap_text(text: str) -> str:
     return textwrap.fill(text, _TEXT_WIDTH, break_long_words=False, break_on_hyphens=False)
 
 
-def _name_model(result: dict[str, Any], role: str) -> str:
-    return format_model_name(get_model_name(result, role), result["valid"][role])
-
-
 def _describe_best_cell(results: list[dict[str, Any]]) -> str:
     index = find_best_cell(results)
     result = results[index]
     part, part_name = ("heldout", "held-out") if "heldout" in result else ("valid", "validation")
     role, score = get_primary_score(result, part)
-    subject = _name_model(result, role)
+    subject = format_cell_model_name(result, role)
     if len(results) > 1:
         settings = format_settings(result["varied"])
         subject = f"Cell {index + 1} is best on validation, with {settings}. There, {subject}"
@@ -113,7 +110,9 @@ def _format_seed_table(results: list[dict[str, Any]]) -> str | None:
                 else None
                 for part in ("heldout", "valid")
             ]
-            rows.append([_name_model(group[0], role), len(group), *summaries, settings_text])
+            rows.append(
+                [format_cell_model_name(group[0], role), len(group), *summaries, settings_text]
+            )
     header = ["model", "seeds", "held-out mean +- s.d.", "valid mean +- s.d.", "settings"]
     return format_table(header, rows) if rows else None
 
@@ -183,15 +182,18 @@ def format_survey(results: list[dict[str, Any]], directory: Path) -> str:
         heldout = result.get("heldout", {}).get("gate", {})
         change = result["versus_baselines"].get("kneser_ney")
         figures = [heldout.get("bits_per_byte"), valid["bits_per_byte"], heldout.get("ppl")]
-        rows.append([_name_model(result, "gate"), *figures, change and format_change(change, 2)])
+        rows.append(
+            [format_cell_model_name(result, "gate"), *figures, change and format_change(change, 2)]
+        )
     header = ["model", "held-out bits/byte", "valid bits/byte", "held-out ppl"]
     table = format_table([*header, "ppl minus Kneser-Ney's, 95% interval"], rows)
 
     best = ranked[0]
     model_path = directory / CELLS_DIRECTORY / best["key"] / MODEL_FILE_NAME
     location = f"its model is {model_path}, and " if model_path.exists() else ""
+    winner = format_cell_model_name(best, "gate")
     conclusion = (
-        f"{_name_model(best, 'gate')} won on validation; {location}its config, to edit and run, is "
+        f"{winner} won on validation; {location}its config, to edit and run, is "
         f"{directory / BEST_CONFIG_FILE}"
     )
     return "\n\n".join([_wrap_text(_BYTES_CAPTION), table, _format_overlap(results), conclusion])

@@ -30,8 +30,10 @@ def annotate_json_lines(file: RecordFile, fields: NewFields) -> Iterator[bytes]:
         for record, *values in zip(records, *columns.values(), strict=True):
             open_object = record.source.rstrip().removesuffix("}")
             new_object = json.dumps(dict(zip(columns, values, strict=True)))
-            prefix = ("," if in_array else "[") * record.in_array
+            prefix = ""
+            if record.in_array:
+                prefix = "," if in_array else "["
             in_array = record.in_array
             lines.append(f"{prefix}{open_object}, {new_object.removeprefix('{')}\n")
         yield "".join(lines).encode()
-    yield b"]\n" * in_array
+    yield b"]\n" if in_array else b""
