@@ -97,6 +97,7 @@ __all__ = [
     "BackoffChain",
     "BackoffWeights",
     "Batch",
+    "Candidates",
     "Column",
     "Config",
     "ContextTable",
@@ -113,6 +114,7 @@ __all__ = [
     "Text",
     "TrainingData",
     "Unit",
+    "Vectors",
     "Vocabulary",
     "choose_fire_set",
     "feature",
@@ -2096,13 +2098,39 @@ class Pool:
     sizes: Sequence[int]
 
 
-type ViewKey = Array | tuple[Array, ...] | Pool
+@dataclass(frozen=True, eq=False)
+class Vectors:
+    """A view's result that describes the past by a weighted sum of its tokens' vectors.
+
+    Attributes:
+        table: [vocab_size or more, k] the vector of each token id.
+        time_constant: a token's weight is exp(-age / time_constant). With 0, it is a single token.
+    """
+
+    table: Array
+    time_constant: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Candidates:
+    """A view's result that proposes the next token.
+
+    Attributes:
+        tokens: [n] a token id, or -1 for none.
+        strengths: [n] the evidence for it, from 0 to about 5, such as ln of a match's length.
+    """
+
+    tokens: Array
+    strengths: Array
+
+
+type ViewResult = Array | tuple[Array, ...] | Pool | Vectors | Candidates
 
 
 class View(Protocol):
-    """Returns an integer key or a real value for each token, a `Pool`, or a dict of those."""
+    """Describes the past at each token, with one result or a dict of them."""
 
-    def __call__(self, text: Text, /) -> ViewKey | Mapping[str, ViewKey]: ...
+    def __call__(self, text: Text, /) -> ViewResult | Mapping[str, ViewResult]: ...
 
 
 _user_feature_lock = threading.Lock()  # users' features need not be thread-safe
@@ -2837,7 +2865,7 @@ def _snap_to_documents(edges: Array, text: Text, max_length: float) -> Array:
     return np.unique(np.where(stops - starts <= max_length, nearest_edges, edges))
 
 
-def _place_block_edges(text: Text, fit_config: Config, range_count: int, copies: Array) -> Array:
+def _compute_block_starts(text: Text, fit_config: Config, range_count: int, copies: Array) -> Array:
     """Return the start of each block. The blocks have equal amounts of text that is not a copy."""
     copied_counts = np.append(0, np.cumsum(copies[:, 1] - copies[:, 0]))
     original_count = len(text.tokens) - copied_counts[-1]
@@ -2856,12 +2884,12 @@ def _place_block_edges(text: Text, fit_config: Config, range_count: int, copies:
 
 
 def assign_folds(text: Text, fit_config: Config, range_count: int, copies: Array) -> list[Fold]:
-    """Deal blocks to folds in rotation. The other arguments are fields of a `Corpus`.
+    """Assign blocks of `text` to folds, round-robin. Any prefix of the result spans the text.
 
-    Like the held-out text, a fold is `range_count` blocks, and at least one. A copy
-    belongs to the fold of its source. Any prefix of the result spans the whole text.
+    range_count: `Corpus.heldout_range_count`. A fold has as many blocks, and at least one.
+    copies: `Corpus.copies`. A copy belongs to the fold of its source.
     """
-    edges = _place_block_edges(text, fit_config, range_count, copies)
+    edges = _compute_block_starts(text, fit_config, range_count, copies)
     starts, stops, source_starts = copies.T
     shifts = starts - source_starts
     next_edges = np.append(edges, len(text.tokens))[np.searchsorted(edges, source_starts)]
@@ -2887,7 +2915,7 @@ def _subsample_positions(positions: Array, count: int) -> Array:
     return np.sort(positions[np.argsort(index_in_section, stable=True)[:count]])
 
 
-def _hide_fold_symbols(excerpt: Text, counts: IndexedCorpus, fold: Fold, min_count: int) -> Text:
+def _mask_unseen_tokens(excerpt: Text, counts: IndexedCorpus, fold: Fold, min_count: int) -> Text:
     """Make a token unknown if the text outside `fold` has fewer than `min_count` of it."""
     vocabulary = excerpt.vocabulary
     root, _ = counts.counter.get_roots(estimate_smoothed_root)
@@ -2930,7 +2958,7 @@ class Experiment:
         fold = fold._replace(ranges=fold.ranges[::stride])
         excerpt = counts.text.take_excerpt(fold.list_indices())
         if self.corpus.min_count:
-            excerpt = _hide_fold_symbols(excerpt, counts, fold, self.corpus.min_count)
+            excerpt = _mask_unseen_tokens(excerpt, counts, fold, self.corpus.min_count)
         positions = excerpt.find_target_positions()
         if len(positions) > max_positions:
             positions = _subsample_positions(positions, max_positions)
@@ -2976,9 +3004,9 @@ class Experiment:
     def prepare_valid(self, depth: int) -> list[Batch]:
         """Return the batches of `corpus.valid`, or none if there is no such text."""
         valid = self.corpus.valid
-        return (
-            self.counts.make_batches(valid, valid.find_target_positions(), depth) if valid else []
-        )
+        if valid is None:
+            return []
+        return self.counts.make_batches(valid, valid.find_target_positions(), depth)
 
     def prepare_heldout(self, depth: int) -> list[Batch]:
         heldout = self.corpus.heldout
@@ -4375,14 +4403,15 @@ def add_defaults(config: Config, defaults: Config) -> Config:
     return config | {table: item | config.get(table, {}) for table, item in defaults.items()}
 
 
-def find_preset(section: str, config: Config) -> Config:
-    """Return the tables that `section` of DEFAULTS_FILE has for the gate and unit of `config`."""
-    gate_name = config.get("model", {}).get("gate")
+def apply_presets(section: str, config: Config) -> Config:
+    """Add the defaults that `section` of DEFAULTS_FILE has for `config`. Earlier presets win."""
     unit_name = config.get("corpus", {}).get("unit", RUN_SETTINGS["corpus"]["unit"].default)
     for preset in read_plugin_defaults(section).values():
-        if gate_name == preset["gate"] and unit_name in preset["units"]:
-            return preset["config"]
-    return {}
+        model_config = config.get("model", {})
+        has_model = all(model_config.get(key) == value for key, value in preset["model"].items())
+        if has_model and unit_name in preset.get("units", [unit_name]):
+            config = add_defaults(config, preset["config"])
+    return config
 
 
 def resolve_config(config: Config) -> Config:
@@ -4396,7 +4425,7 @@ def resolve_config(config: Config) -> Config:
     for key, unit_name in read_plugin_defaults("unit_by_key").items():
         if key in config.get("corpus", {}):
             config = config | {"corpus": config["corpus"] | {"unit": unit_name}}
-    config = add_defaults(config, find_preset("gate_presets", config))
+    config = apply_presets("gate_presets", config)
     config = add_defaults(config, read_plugin_defaults("config"))
 
     model_table = validate_config({"model": config.get("model", {})}, schema)["model"]
@@ -4556,9 +4585,9 @@ def count_heldout_ranges(corpus_config: Config, split: Config) -> int:
         return 0
     if split.keys() <= {"tail"}:
         return 1
-    return (
-        len(split["ranges"]) if "ranges" in split else split.get("chunks", DEFAULT_HELDOUT_CHUNKS)
-    )
+    if "ranges" in split:
+        return len(split["ranges"])
+    return split.get("chunks", DEFAULT_HELDOUT_CHUNKS)
 
 
 def _compute_heldout_ranges(split: Config, length: int) -> list[list[int]]:
@@ -5152,7 +5181,7 @@ def format_score_table(results: list[dict[str, Any]]) -> str:
                     "{unknown} of {positions}".format(**score),
                     score["ppl_known"],
                 ]
-            name = format_model_name(get_model_name(result, role), valid_score)
+            name = format_cell_model_name(result, role)
             rows.append([number, name, *heldout_values, valid_score["ppl"]])
     return format_table(["cell", "model", *heldout_header, "valid ppl"], rows)
 

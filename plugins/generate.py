@@ -1,14 +1,14 @@
 """Samples text from a fitted model."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from harness import BOUNDARY, Array, Setting, report_progress
 
 from ._inference.automaton import BackoffAutomaton, build_automaton
-from ._inference.backends import CONTEXTS_PER_CALL, Backend, prefers_automaton
+from ._inference.backends import CONTEXTS_PER_CALL, Backend, TrieBackend, prefers_automaton
 from ._inference.context_cache import append_target, make_cached_batch
 from ._inference.sampling import (
     MAX_IDS_PER_SAMPLE,
@@ -45,16 +45,24 @@ class _Generation:
         self._backend = backend
         self._sampler = sampler
         self._uniform_samples = uniform_samples
-        self._predict = lru_cache(CACHED_STATE_COUNT)(backend.compute_distribution)
+        self._predict = lru_cache(CACHED_STATE_COUNT)(backend.compute_top_distribution)
+        self._state = b""
 
     def _write_token(self, token: int, step: int, position: int) -> None:
         """Make `token` the result of `step`, and discard any text from `position` on."""
         self.token_count = append_token(self._sampler, self.tokens, position, token)
         self.step = step + 1
 
-    def extend_from_backend(self) -> None:
-        distribution = self._predict(self._backend.read_prompt(self.tokens[: self.token_count]))
-        token = sample_token(self._sampler, distribution, self._uniform_samples[self.step])
+    def extend_from_trie(self, backend: TrieBackend) -> None:
+        sampler = self._sampler
+        state = self._state or backend.read_prompt(self.tokens[: self.token_count])
+        uniform_sample = self._uniform_samples[self.step]
+        is_unmodified = sampler.exponent == 1 and not sampler.top_k
+        token = backend.sample_directly(state, uniform_sample) if is_unmodified else None
+        if token is None:
+            top_count = 1 + (sampler.top_k or sampler.symbol_count)  # one may be the unknown token
+            token = sample_token(sampler, self._predict(state, top_count), uniform_sample)
+        self._state = backend.append_token(state, token)
         self._write_token(token, self.step, self.token_count)
 
     def extend_from_automaton(self, automaton: BackoffAutomaton) -> None:
@@ -138,7 +146,7 @@ def generate(
         if automaton:
             generation.extend_from_automaton(automaton)
         else:
-            generation.extend_from_backend()
+            generation.extend_from_trie(cast(TrieBackend, backend))
 
     generated = generation.tokens[len(prompt_tokens) : generation.token_count]
     return generated[(generated >= 0) & (generated < language_model.vocabulary.size)]

@@ -34,6 +34,20 @@ def _compute_running_hash(values: Array, is_reset: Array) -> Array:
     return hashes
 
 
+@kernel
+def _find_latest_indices(is_marked: Array, is_reset: Array, rank: int) -> Array:
+    """Return [n]: the index of the `rank`-th latest marked token after the last reset, or 0."""
+    latest_indices = np.zeros(len(is_marked), np.int64)
+    marked_indices = np.empty(len(is_marked), np.int64)
+    marked_count = 0
+    for i in range(len(is_marked)):
+        marked_indices[marked_count] = i
+        marked_count = 0 if is_reset[i] else marked_count + is_marked[i]
+        if marked_count >= rank:
+            latest_indices[i] = marked_indices[marked_count - rank]
+    return latest_indices
+
+
 def _is_letter(symbol: str) -> bool:
     """An ideograph is not a letter: it counts as a whole word."""
     is_ideograph = unicodedata.name(symbol, "").startswith("CJK")
@@ -74,12 +88,15 @@ class Layout:
 
     Attributes:
         is_character_level: whether a word consists of several tokens.
+        is_target: whether a token is text, unlike BOUNDARY and the sentence start.
     """
 
     def __init__(self, text: Text) -> None:
         self._tokens = text.tokens
         self._vocabulary = text.vocabulary
-        self._document_starts = text.document_starts
+        self._is_document_start = np.zeros(len(text.tokens), bool)
+        self._is_document_start[text.document_starts] = True
+        self.is_target = text.is_target(text.tokens)
         self._indices = np.arange(len(text.tokens), dtype=np.int32)
         self.is_character_level = text.vocabulary.get_unit().is_character_level
 
@@ -96,24 +113,21 @@ class Layout:
     def _boundary_distances(self) -> Array:
         return self.count_since(self._tokens == BOUNDARY)
 
-    @cached_property
-    def _own_document_starts(self) -> Array:
-        lengths = np.diff(self._document_starts, append=len(self._tokens))
-        return np.repeat(self._document_starts.astype(np.int32), lengths)
-
-    def _find_latest_indices(self, is_marked: Array, rank: int) -> Array:
-        padded_indices = np.append(np.zeros(rank, np.int32), self._indices[is_marked])
-        return padded_indices[np.cumsum(is_marked)]
+    def _take_latest(
+        self, values: Array, is_marked: Array, is_reset: Array, rank: int, default: int
+    ) -> Array:
+        if np.shape(is_marked) != is_reset.shape or rank < 1:
+            raise ValueError("is_marked needs one element for each token, and rank must be >= 1")
+        indices = _find_latest_indices(np.asarray(is_marked, bool), is_reset, rank)
+        return np.where(indices, values[indices], default)
 
     def find_in_document(self, values: Array, is_marked: Array, rank: int = 1) -> Array:
         """Like `find_latest`, but across sentences, and with -1 if there is no such token."""
-        latest_indices = self._find_latest_indices(is_marked, rank)
-        return np.where(latest_indices > self._own_document_starts, values[latest_indices], -1)
+        return self._take_latest(values, is_marked, self._is_document_start, rank, -1)
 
     def list_recent_tokens(self, count: int) -> list[Array]:
         """Return the document's latest token, the one before it, and so on, or -1."""
-        is_target = (self._tokens >= 0) & (self._tokens < self._vocabulary.size)
-        return [self.find_in_document(self._tokens, is_target, rank + 1) for rank in range(count)]
+        return [self.find_in_document(self._tokens, self.is_target, i + 1) for i in range(count)]
 
     def shift_values(self, values: Array, distance: int) -> Array:
         """Return the value `distance` tokens earlier, or -1 if that is past a BOUNDARY."""
@@ -121,9 +135,7 @@ class Layout:
 
     def find_latest(self, values: Array, is_marked: Array, rank: int = 1) -> Array:
         """Return the value at the `rank`-th latest marked token since a BOUNDARY, or 0."""
-        latest_indices = self._find_latest_indices(is_marked, rank)
-        is_after_boundary = self._indices - latest_indices < self._boundary_distances
-        return np.where(is_after_boundary, values[latest_indices], 0)
+        return self._take_latest(values, is_marked, self._tokens == BOUNDARY, rank, 0)
 
     @cached_property
     def is_letter(self) -> Array:

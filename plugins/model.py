@@ -279,7 +279,7 @@ class LanguageModel:
         """Return the `k` most probable tokens in `state`, each with its log-probability."""
         Setting(int, low=0).check("k", k)
         backend = self._backends[model]
-        distribution = backend.compute_distribution(state)
+        distribution = backend.compute_top_distribution(state, k)
         token_ids = list_top_k(distribution, k)
         with np.errstate(divide="ignore"):
             log_probs = np.log(distribution[token_ids]).tolist()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from harness import Batch, HarnessError, Model, Text, format_model_name, get_model_name, is_stream
+from harness import Batch, HarnessError, Model, Text, format_cell_model_name, is_stream
 
 from ._html import run_report
 from ._html.ablation_report import add_ablation, add_selection
@@ -30,7 +30,7 @@ MAX_CALIBRATION_PROBABILITIES = 30_000_000
 def _add_calibration(page: Page, gate: Model, batch: Batch, caption: str) -> None:
     """The tree gate's distributions are costly, so its own decisions are judged instead."""
     if isinstance(gate, TreeGate) and len(gate.lexicon.splits):
-        probabilities = np.exp(gate.compute_decision_log_probs(batch))
+        probabilities = np.exp(gate.compute_decision_log_probs(gate.list_trees(batch)[0], batch))
         confidence = np.maximum(probabilities, 1 - probabilities)
         add_calibration(page, confidence, probabilities > 0.5, "side of a decision", caption)
         return
@@ -49,8 +49,8 @@ def _add_predictions(page: Page, run: StoredRun, cell: dict[str, Any], caption: 
     gate = language_model.get_model()
     text = Text(sample, language_model.vocabulary).take_prefix(len(sample))
     positions = text.find_target_positions()
-    role, score = get_primary_score(cell, "valid")
-    caption += f"Model: {format_model_name(get_model_name(cell, role), score)}. "
+    role, _ = get_primary_score(cell, "valid")
+    caption += f"Model: {format_cell_model_name(cell, role)}. "
     full_batch = Batch(language_model.counts, text, positions, language_model.depth)
     if gate.lexicon:
         add_word_classes(page, gate.lexicon, language_model.vocabulary, caption)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import tomli_w
 
 from harness import (
+    CellOutcome,
     CellRunner,
     Config,
     ConfigSource,
@@ -17,6 +18,7 @@ from harness import (
     RunComponents,
     log,
     log_shadowing_files,
+    map_in_threads,
     nest_parameter_tables,
     read_corpus,
 )
@@ -30,6 +32,7 @@ from ._ablation.trials import (
     read_single_config,
     replace_seed,
     resolve_validation_config,
+    shrink_config,
 )
 from ._ablation.verdicts import (
     Change,
@@ -40,6 +43,7 @@ from ._ablation.verdicts import (
 )
 from ._storage.guard import OutputGuard
 from ._storage.run_directory import RunDirectory
+lazy from ._ablation.masking import MaskingCellRunner
 
 SELECTED_CONFIG_FILE = "selected.toml"
 
@@ -67,6 +71,7 @@ class _StepwiseSearch:
     """Holds the current config, and changes it one step at a time.
 
     Attributes:
+        candidates: every column and key of the plugins that work.
         steps: the changes that were accepted so far.
     """
 
@@ -76,27 +81,44 @@ class _StepwiseSearch:
         corpus: Corpus,
         seeds: list[int],
         on_step: Callable[[Step], None],
+        is_quick: bool,
     ) -> None:
         self.planner = TrialPlanner(components, corpus)
         self.steps: list[Step] = []
         self.notes: set[str] = set()
+        self.label = ""
         self._registry = components.registry
-        self._runner = CellRunner(components.recipe(corpus, components.depth), components.depth)
+        trials = self.planner.plan_all_trials(includes_members=False)
+        self.candidates = [
+            _Candidate(member, trial.kind)
+            for trial in trials
+            for member in self.planner.list_members(trial.kind, trial.name)
+        ]
+        self._is_quick = is_quick
+        self._runner: CellRunner
+        if is_quick and components.model_names["gate"] == "tree":
+            self._runner = MaskingCellRunner(components, corpus, self.planner, trials, False)
+        else:
+            self._runner = CellRunner(components.recipe(corpus, components.depth), components.depth)
         self._seeds = seeds
         self._on_step = on_step
         self.current = self._fit_config(components.config, initial_theta={})
         self._all_losses = [self.current.losses]
 
     def _fit_config(self, config: Config, initial_theta: dict[str, float]) -> _FittedConfig:
-        losses = []
-        for seed in self._seeds:
+        def run_seed(seed: int) -> CellOutcome:
             components = RunComponents(replace_seed(config, seed), self._registry)
-            outcome = self._runner.run_cell(components, initial_theta)
+            return self._runner.run_cell(components, initial_theta)
+
+        map_seeds: Any = map_in_threads if self._is_quick else map  # full fits need more memory
+        outcomes = list(map_seeds(run_seed, self._seeds))
+        for outcome in outcomes:
             if outcome.error:
                 raise HarnessError(outcome.error)
-            losses.append(outcome.losses)
             self.notes.update(outcome.result["notes"])
-        return _FittedConfig(config, losses, outcome.result["theta"])
+        self.label = outcomes[0].result["valid"]["gate"]["label"] or self.label
+        losses = [outcome.losses for outcome in outcomes]
+        return _FittedConfig(config, losses, outcomes[0].result["theta"])
 
     def _run_trial(self, trial: Trial) -> _TrialResult:
         log.info("trying %s %s", trial.name, trial.change)
@@ -122,22 +144,14 @@ class _StepwiseSearch:
             log.warning("skipping %s: %s", candidate.name, error)
             return None
 
-    def list_candidates(self) -> list[_Candidate]:
-        """Return every column and key of the plugins that work."""
-        return [
-            _Candidate(member, trial.kind)
-            for trial in self.planner.plan_all_trials(includes_members=False)
-            for member in self.planner.list_members(trial.kind, trial.name)
-        ]
-
-    def add_best_candidates(self, candidates: list[_Candidate]) -> bool:
+    def add_best_candidates(self) -> bool:
         """Repeatedly add the best candidate that helps, and return whether any did.
 
         A candidate's gain seldom grows when others are added, so only the one with the best
         earlier delta is refitted (Minoux's lazy greedy algorithm).
         """
         initial_step_count = len(self.steps)
-        deltas = dict.fromkeys(candidates, -math.inf)
+        deltas = dict.fromkeys(self.candidates, -math.inf)
         fresh_results: dict[_Candidate, _TrialResult] = {}
         while deltas:
             candidate = min(deltas, key=deltas.__getitem__)
@@ -189,6 +203,7 @@ def select_features(
     force: bool = False,
     seeds: int = DEFAULT_SEED_COUNT,
     on_step: Callable[[Step], None] = lambda step: None,
+    full: bool = False,
 ) -> dict[str, Any]:
     """Return what `harness select --json` prints. `on_step` receives each step as it is taken."""
     raw_config = read_single_config(config, overrides)
@@ -202,20 +217,24 @@ def select_features(
         guard.require_replaceable(directory.path / SELECTED_CONFIG_FILE)
         directory.prepare_directory()
     corpus = read_corpus(components.config["corpus"], components.config["split"])
+    quick_settings: dict[str, Any] = {}
+    if not full:
+        quick_config, quick_settings = shrink_config(components.config, corpus.train.target_count)
+        components = RunComponents(quick_config)
 
-    search = _StepwiseSearch(components, corpus, seed_list, on_step)
+    search = _StepwiseSearch(components, corpus, seed_list, on_step, is_quick=not full)
     initial_perplexity = float(compute_perplexities(search.current.losses).mean())
-    candidates = search.list_candidates()
-    while search.add_best_candidates(candidates):  # a rejected candidate can help later
+    while search.add_best_candidates():  # a rejected candidate can help later
         pass
     search.remove_useless_members()
     log_shadowing_files(components.registry.shadowing_files)
     selection = search.get_selection()
     record = {
         "config": components.config,
+        "quick": quick_settings,
         "checksums": corpus.checksums,
         "shadowing_files": components.registry.shadowing_files,
-        "label": components.models["gate"].label,
+        "label": search.label,
         "initial_ppl": initial_perplexity,
         "ppl": float(compute_perplexities(search.current.losses).mean()),
         **selection,

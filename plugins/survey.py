@@ -12,7 +12,7 @@ from harness import (
     GridCell,
     HarnessError,
     add_defaults,
-    find_preset,
+    apply_presets,
     load_cells,
     nest_parameter_tables,
     read_config,
@@ -67,7 +67,6 @@ def _list_candidates(given_config: Config) -> list[Config]:
         given_config, {"model": {"gate": "tree", "baselines": ["kneser_ney"]}}
     )
     resolved = _make_cell(tree_config).config
-    preset = find_preset("survey_presets", resolved)
     candidates = []
     for gate in CHAIN_GATES:
         baselines = [] if gate == "kneser_ney" else ["kneser_ney"]
@@ -75,7 +74,8 @@ def _list_candidates(given_config: Config) -> list[Config]:
         chain_config = add_defaults(given_config, {"model": model_config})
         chain_config["model"].pop("views", None)
         candidates.append(chain_config)
-    tree_config = add_defaults(tree_config, preset)
+    unit_config = {"corpus": {"unit": resolved["corpus"]["unit"]}}
+    tree_config = apply_presets("survey_presets", add_defaults(tree_config, unit_config))
     return [*candidates, tree_config, add_defaults(tree_config, {"model": {"adaptive": True}})]
 
 

@@ -15,9 +15,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(autouse=True)
-def working_directory(tmp_path, monkeypatch):
+def working_directory(tmp_path, tmp_path_factory, monkeypatch):
     """Each test runs in its own directory, which has a small corpus and a config for it."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     Path("corpus.txt").write_text(make_prose(6_000), encoding="utf-8")
     Path("small.toml").write_text('[corpus]\npath = "corpus.txt"\n[model]\ndepth = 3\n')
     return tmp_path

@@ -31,7 +31,7 @@ PRODUCT = [
     "product={hidden=[8],context=8,epochs=2,candidates=5,mixture_hidden=[8],mixture_epochs=1}",
 ]
 TREE = ["model.gate=tree", "model.views=[]", "tree={hidden=[8],epochs=2,fit_trees=2}"]
-TREE_VIEWS = "model.views=['word','distant_words.2','word_classes.mm','content_words','triggers']"
+TREE_VIEWS = "model.views=['word_classes.mm','content_words','triggers','phrases.recent','topic.3']"
 GATES = {
     "linear": [],
     "kneser_ney": ["model.gate=kneser_ney"],
@@ -39,8 +39,13 @@ GATES = {
     "mlp": [*MLP, ALL_VIEWS],
     "product": [*PRODUCT, ALL_VIEWS],
     "discount": ["model.gate=discount"],
-    "tree": [*TREE, TREE_VIEWS],
-    "adaptive tree": [*TREE, "model.views=['word','triggers.rare']", "model.adaptive=true"],
+    "tree": [*TREE, TREE_VIEWS, "tree.ensemble=3"],
+    "adaptive tree": [
+        *TREE,
+        "model.views=['word','triggers.rare','topic.15','match']",
+        "model.adaptive=true",
+        "tree.ensemble=2",
+    ],
     "adaptive mlp": [*MLP, ALL_VIEWS, "model.adaptive=true"],
     "adaptive product": [*PRODUCT, "model.views=word", "model.adaptive=true"],
 }

@@ -1,8 +1,11 @@
 """Plans the changes to a config that an ablation or a selection tries."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from harness import (
     FEATURE,
@@ -18,6 +21,7 @@ from harness import (
     OnceCache,
     PluginKind,
     RunComponents,
+    apply_presets,
     cache_per_owner,
     log,
     make_unknown_name_error,
@@ -25,7 +29,8 @@ from harness import (
     resolve_config,
 )
 
-from .._network.views import ViewSet
+from .._network.streams import StreamKind
+from .._network.views import ViewSet, select_streams
 
 SAMPLE_LENGTH = 5_000
 DEFAULT_SEED_COUNT = 3
@@ -68,6 +73,26 @@ def resolve_validation_config(config: Config) -> Config:
     resolved["model"]["baselines"] = []
     resolved["output"] = {"save": [], "heldout": False}
     return resolved
+
+
+def shrink_config(config: Config, token_count: int) -> tuple[Config, dict[str, Any]]:
+    """Return the resolved `config` for quick fits, and the keys that it lowers, with their values.
+
+    A text of fewer than the quick number of positions keeps more of its epochs.
+    """
+    identity = {"model": config["model"], "corpus": config["corpus"]}
+    limits = apply_presets("quick_presets", identity)
+    changes = {}
+    for table in sorted(limits.keys() - identity.keys()):
+        max_positions = limits["fit"]["max_positions"]
+        position_count = min(config["fit"]["max_positions"], token_count, max_positions)
+        for key, limit in limits[table].items():
+            if key.endswith("epochs"):
+                limit = limit * max_positions // position_count
+            if np.sum(limit) < np.sum(config[table].get(key, math.inf)):
+                config = config | {table: config[table] | {key: limit}}
+                changes[f"{table}.{key}"] = limit
+    return config, changes
 
 
 def list_seeds(components: RunComponents, seed_count: int) -> list[int]:
@@ -152,8 +177,14 @@ class TrialPlanner:
             raise make_unknown_name_error(category, group, kind_by_name)
         return self.plan_trial(name, kind_by_name[group], self._config)
 
+    def _is_adaptive(self, config: Config) -> bool:
+        views = ViewSet(config["model"]["views"], self._registry, config)
+        candidates = select_streams(views.compute_streams(self._sample.text), StreamKind.CANDIDATES)
+        return config["model"]["adaptive"] or bool(candidates)
+
     def plan_all_trials(self, includes_members: bool) -> list[Trial]:
-        """Leave out each enabled plugin, and add each other one that works."""
+        """Leave out each enabled plugin, and add each other that works and keeps the label."""
+        is_adaptive = self._is_adaptive(self._config)
         trials = []
         for kind in self.kinds:
             enabled_names = self._config["model"][CONFIG_KEY_BY_KIND[kind]]
@@ -162,8 +193,10 @@ class TrialPlanner:
                 trials.append(self.plan_trial(name, kind, self._config))
             for name in self._registry.list_names(kind):
                 try:
-                    if name not in enabled_names:
-                        trials.append(self.plan_trial(name, kind, self._config))
+                    trial = self.plan_trial(name, kind, self._config)
+                    may_add = is_adaptive or not self._is_adaptive(trial.apply(self._config))
+                    if name not in enabled_names and may_add:
+                        trials.append(trial)
                 except InvalidCombinationError as error:
                     log.debug("skipping %s: %s", name, error)
                 except HarnessError as error:

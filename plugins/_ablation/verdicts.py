@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness import BOOTSTRAP_BLOCKS, Array, resample_perplexity
+from harness import BOOTSTRAP_BLOCKS, Array, format_settings, resample_perplexity
 
 FAMILY_ERROR_RATE = 0.05  # the probability that any of the rows gets a verdict by chance
 NEGLIGIBLE_RELATIVE_CHANGE = 1e-4
@@ -78,3 +78,17 @@ def estimate_change(
     errors += seed_error * _draw_student_t(spread.degrees_of_freedom, seed=1)
     half_width = float(np.quantile(np.abs(errors), 1 - FAMILY_ERROR_RATE / row_count))
     return Change(perplexity, delta, delta - half_width, delta + half_width)
+
+
+def describe_quick_fits(record: dict[str, Any]) -> list[str]:
+    """Return sentences about the size of the fits of an ablation or a selection, if reduced."""
+    if not record.get("quick"):
+        return []
+    settings = format_settings(record["quick"])
+    return [f"These are quick fits ({settings}).", "--full fits the config's own size."]
+
+
+def format_row_name(row: dict[str, Any], base_label: str) -> str:
+    """Return the name of an ablation's row, with its label if the change adds one."""
+    label = row.get("label", base_label)
+    return f"{row['name']} ({label})" if label and label != base_label else row["name"]

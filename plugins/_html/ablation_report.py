@@ -4,6 +4,7 @@ from typing import Any
 
 from harness import format_model_name
 
+from .._ablation.verdicts import describe_quick_fits, format_row_name
 from .page import Page
 
 COLOR_BY_VERDICT = {"helps": "tab:green", "hurts": "tab:red", "can't tell": "tab:grey"}
@@ -12,13 +13,13 @@ STEP_COLUMNS = ["name", "kind", "change", "ppl", "delta", "low", "high"]
 
 
 def add_ablation(page: Page, record: dict[str, Any]) -> None:
-    rows = record["rows"]
     valid_score = record["valid"]
+    rows = [row | {"name": format_row_name(row, valid_score["label"])} for row in record["rows"]]
     page.add_section(
         "Ablation",
         f"{format_model_name('The gate', valid_score)} has a validation perplexity of "
         f"{record.get('mean_ppl', valid_score['ppl']):.4f}. Each row is the effect of one change, "
-        "with a paired 95% interval.",
+        "with a paired 95% interval. " + " ".join(describe_quick_fits(record)),
     )
     with page.add_chart("Ablation intervals", height_inches=0.9 + 0.3 * len(rows)) as axes:
         for verdict, color in COLOR_BY_VERDICT.items():
@@ -38,7 +39,8 @@ def add_ablation(page: Page, record: dict[str, Any]) -> None:
 def add_selection(page: Page, record: dict[str, Any]) -> None:
     steps = record["steps"]
     names = " ".join([*record["features"], *record.get("views", [])])
-    page.add_section("Selection", f"{format_model_name('The gate', record)} ends with: {names}.")
+    summary = f"{format_model_name('The gate', record)} ends with: {names}."
+    page.add_section("Selection", " ".join([summary, *describe_quick_fits(record)]))
     perplexities = [record["initial_ppl"], *(step["ppl"] for step in steps)]
     with page.add_chart("Validation perplexity by step") as axes:
         axes.plot(perplexities, "o-")

@@ -12,7 +12,6 @@ import numpy as np
 
 from harness import (
     BOUNDARY,
-    MAX_TOKENS,
     Array,
     Batch,
     HarnessError,
@@ -42,10 +41,15 @@ from .automaton import (
 )
 from .context_cache import append_target, make_cached_batch
 from .inputs import TokenConverter, encode_complete_texts
+lazy from .._network.gate import NetworkGate
+lazy from .._tree.gate import TreeGate
+lazy from .._tree.search import TreeBackend
 
 TEXTS_PER_TASK = 2_500
 FINGERPRINT_SYMBOLS = 10_000
 MIN_HISTORY_LENGTH = 4_096  # a model that is not a backoff chain receives this many earlier tokens
+TRIM_INTERVAL = 128  # tokens between the checks of what a state's views still need
+MIN_SEARCHED_VOCABULARY = 500  # with fewer tokens, a tree's whole distribution is quicker
 
 MAX_AUTOMATON_MEMORY_SHARE = 0.25
 CONTEXTS_PER_CALL = 3_000  # precomputing this many takes about as long as one call to the trie
@@ -88,6 +92,7 @@ class Backend(ABC):
         self.depth = model.components.depth
         self.vocabulary = counts.text.vocabulary
         self.converter = TokenConverter(self.vocabulary)
+        self.has_views = bool(model.components.config["model"].get("views"))
 
     @cached_property
     def fingerprint(self) -> int:
@@ -101,7 +106,7 @@ class Backend(ABC):
         checksum = zlib.crc32(sampled_symbols, checksum)
         return checksum >> 2
 
-    def count_obsolete_tokens(self, token_count: int, view_length: int = MAX_TOKENS) -> int:
+    def count_obsolete_tokens(self, token_count: int, view_length: int) -> int:
         """Return how many of the first of `token_count` tokens no later prediction needs.
 
         It is a multiple of an adaptive model's `history_length`, so that its windows do not move.
@@ -109,10 +114,9 @@ class Backend(ABC):
         """
         if self.model.get_chain():
             return max(0, token_count - self.depth)
-        has_views = self.model.components.config["model"].get("views")
-        context_length = view_length if has_views else MIN_HISTORY_LENGTH
+        context_length = view_length if self.has_views else MIN_HISTORY_LENGTH
         needed_count = self.model.history_length + context_length
-        period = self.model.history_length or MIN_HISTORY_LENGTH
+        period = self.model.history_length or 1
         return max(0, (token_count - needed_count) // period * period)
 
     @abstractmethod
@@ -130,6 +134,10 @@ class Backend(ABC):
     @abstractmethod
     def compute_distribution(self, state: Any) -> Array:
         """Return [vocab_size]: the probability of each token in `state`."""
+
+    def compute_top_distribution(self, state: Any, k: int) -> Array:
+        """Like `compute_distribution`, but only the `k` largest elements need to be exact."""
+        return self.compute_distribution(state)
 
     def _score_segments(self, text: Text) -> Array:
         """Return the total log-probability of each segment."""
@@ -159,11 +167,21 @@ class TrieBackend(Backend):
             return np.empty(0)
         return map_batches(self.model.compute_log_probs, self.counts, text, positions, self.depth)
 
-    def read_prompt(self, tokens: Array) -> bytes:
-        history = tokens[1 + self.count_obsolete_tokens(len(tokens) - 1) :]
+    def _count_view_tokens(self, tokens: Array) -> int:
+        """Return how many of the last of `tokens` the model's views can still read."""
+        model: Any = self.model
+        is_short = len(tokens) <= model.history_length + TRIM_INTERVAL
+        if is_short or not (self.has_views and isinstance(model, NetworkGate)):
+            return len(tokens)
+        text = Text(np.append(tokens, tokens[0]), self.vocabulary, lexicon=model.lexicon)
+        return max(self.depth, model.views.count_needed_tokens(text))
+
+    def read_prompt(self, tokens: Array, trims_views: bool = True) -> bytes:
+        view_length = self._count_view_tokens(tokens) if trims_views else len(tokens)
+        history = tokens[1 + self.count_obsolete_tokens(len(tokens) - 1, view_length) :]
         if self.model.get_chain():  # so that equal contexts have equal states
             history = history[np.flatnonzero(history == BOUNDARY).max(initial=-1) + 1 :]
-        return np.append(self.fingerprint, history).astype(np.int32).tobytes()
+        return np.int32(self.fingerprint).tobytes() + history.astype(np.int32).tobytes()
 
     def _decode_state(self, state: Any) -> Array:
         if not isinstance(state, bytes) or len(state) % np.dtype(np.int32).itemsize:
@@ -176,20 +194,31 @@ class TrieBackend(Backend):
             raise _make_state_error(state)
         return tokens.astype(self.counts.text.tokens.dtype)
 
-    def advance_state(self, state: Any, token: Any) -> tuple[float, bytes]:
-        history = self._decode_state(state)
-        token_id = self.converter.find_id(token)
-        batch = make_cached_batch(self.counts, *append_target(history, token_id), self.depth)
-        log_prob = float(self.model.compute_log_probs(batch)[0])
+    def make_batch(self, state: Any, target: int = 0) -> Batch:
+        """Return the batch of the one position after `state`."""
+        tokens, positions = append_target(self._decode_state(state), target)
+        return make_cached_batch(self.counts, tokens, positions, self.depth)
+
+    def append_token(self, state: Any, token_id: int) -> bytes:
+        """Return the state after `token_id`. `state` must have been validated."""
         new_ids = [token_id]
         if token_id == self.converter.sentence_end_id:
             new_ids += [BOUNDARY, self.vocabulary.sentence_start_id]
-        return log_prob, self.read_prompt(np.append(history, new_ids))
+        tokens = np.append(np.frombuffer(state, np.int32), new_ids)
+        tokens[0] = BOUNDARY
+        return self.read_prompt(tokens, trims_views=len(tokens) % TRIM_INTERVAL < len(new_ids))
+
+    def advance_state(self, state: Any, token: Any) -> tuple[float, bytes]:
+        token_id = self.converter.find_id(token)
+        [log_prob] = self.model.compute_log_probs(self.make_batch(state, token_id)).tolist()
+        return log_prob, self.append_token(state, token_id)
 
     def compute_distribution(self, state: Any) -> Array:
-        history = self._decode_state(state)
-        batch = make_cached_batch(self.counts, *append_target(history), self.depth)
-        return self.model.compute_distributions(batch)[0]
+        return self.model.compute_distributions(self.make_batch(state))[0]
+
+    def sample_directly(self, state: Any, uniform_sample: float) -> int | None:
+        """Return a known token from the distribution, or None if that needs all of it."""
+        return None
 
 
 def _bind_kernel(function: Any, tables: list[Any], *samples: object) -> Callable[..., Any]:
@@ -215,9 +244,8 @@ class AutomatonBackend(Backend):
         self._advance = _bind_kernel(advance_state, [self.automaton], 0, 0)
 
     def _decode_state(self, state: Any) -> int:
-        if type(state) is not int or not 0 <= state - self._root_state < len(
-            self.automaton.backoff
-        ):
+        row_count = len(self.automaton.backoff)
+        if type(state) is not int or not 0 <= state - self._root_state < row_count:
             raise _make_state_error(state)
         return state - self._root_state
 
@@ -240,9 +268,8 @@ class AutomatonBackend(Backend):
         probability, log_scale, row = self._advance(row, token_id)
         if token_id == self.converter.sentence_end_id:
             row = self._sentence_start_row
-        return (
-            log_scale + math.log(probability) if probability else -math.inf
-        ), self._root_state + row
+        log_prob = log_scale + math.log(probability) if probability else -math.inf
+        return log_prob, self._root_state + row
 
     def compute_distribution(self, state: Any) -> Array:
         distribution = np.empty(self.vocabulary.size)
@@ -307,4 +334,6 @@ def make_backend(
         return WordAutomatonBackend(counts, model, automaton)
     if automaton:
         return AutomatonBackend(counts, model, automaton)
+    if vocabulary.size >= MIN_SEARCHED_VOCABULARY and model.lexicon and isinstance(model, TreeGate):
+        return TreeBackend(counts, model)
     return TrieBackend(counts, model)

@@ -20,7 +20,7 @@ from harness import (
     kernel,
 )
 
-from .views import StreamId
+from .streams import StreamId
 
 ADAPTIVE_WINDOW = 65_536  # tokens; about the size of a fold, which is what the fit sees
 EMPTY = np.empty(0, np.int32)

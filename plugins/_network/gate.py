@@ -18,8 +18,9 @@ from harness import (
 )
 
 from ..layout import get_layout
-from .layers import Network, estimate_scales, quantize_columns
-from .views import ViewSet
+from .layers import estimate_scales, quantize_columns
+from .streams import StreamKind
+from .views import Streams, ViewSet, list_values, select_streams
 
 POOL_BYTES_PER_PAIR = 12  # if every pair of a member and a token is distinct
 SAMPLE_LENGTH = 20_000
@@ -86,30 +87,37 @@ class NetworkGate(Model):
         self.views = ViewSet(config["model"]["views"], components.registry, config)
         if config["model"]["adaptive"]:
             self.history_length = self.adaptive_length
-            self.label = "adaptive"
+
+    @property
+    def label(self) -> str:  # type: ignore[override]
+        """A view that proposes tokens is taken to copy them from the scored text."""
+        return "adaptive" if self.history_length or "has_candidates" in self.state else ""
 
     def estimate_input_scales(self, batch: Batch, text: Text, positions: Array) -> dict[str, Array]:
         """Sample the features in `batch`, and the views at `positions` in `text`."""
         rows = batch.table.rows[batch.table.rows > 0]
         columns = self.components.features.compute_columns(batch).values()
+        values = list_values(self.views.compute_streams(text), positions)
         return {
             "scales": estimate_scales([column[rows - 1] for column in columns]),
-            "value_scales": estimate_scales(self.views.compute_values(text, positions)),
+            "value_scales": estimate_scales(values),
         }
 
-    def compute_position_inputs(self, batch: Batch) -> Array:
-        """Return int8 [n, k]: the feature columns at each depth, and the views' real values."""
-        columns = list(self.components.features.compute_columns(batch).values())
-        row_inputs = quantize_columns(columns, self.state["scales"], batch.table.row_count - 1)
-        row_inputs = row_inputs[:, self.state.get("variable_columns", slice(None))]
-        row_inputs = np.pad(row_inputs, [(1, 1), (0, 0)])  # for the root, and for row -1
-        values = self.views.compute_values(batch.text, batch.positions)
-        value_scales = self.state.get("value_scales", np.empty((0, 2)))
-        value_inputs = quantize_columns(values, value_scales, len(batch))
-        return np.hstack([*row_inputs[batch.table.rows[1:]], value_inputs])
+    def compute_position_inputs(self, batch: Batch, streams: Streams) -> Array:
+        """Return int8 [n, k]: the feature columns at each depth, and the values in `streams`."""
+        parts = []
+        if columns := list(self.components.features.compute_columns(batch).values()):
+            row_count = batch.table.row_count
+            row_inputs = np.zeros((row_count + 1, len(columns)), np.int8)  # 0 for rows 0 and -1
+            row_inputs[1:-1] = quantize_columns(columns, self.state["scales"], row_count - 1)
+            row_inputs = row_inputs[:, self.state.get("variable_columns", slice(None))]
+            parts.extend(row_inputs[batch.table.rows[1:]])
+        values = list_values(streams, batch.positions)
+        parts.append(quantize_columns(values, self.state.get("value_scales", ()), len(batch)))
+        return np.concatenate(parts, axis=1)
 
     def validate_views(
-        self, sample: Text, text: Text, stream_bytes: int, base_bytes: int = 0
+        self, sample: Text, text: Text, stream_bytes: int, base_bytes: int = 0, tree_count: int = 1
     ) -> None:
         """Check that the views are causal, and that their counts over `text` fit in memory.
 
@@ -117,17 +125,11 @@ class NetworkGate(Model):
         """
         self.views.require_causality(sample)
         if stream_ids := self.views.compute_streams(sample):
-            total_span = sum(item.pooling.span for item in stream_ids if item.pooling)
+            total_span = sum(item.span for item in select_streams(stream_ids, StreamKind.POOL))
             bytes_per_token = base_bytes + stream_bytes * len(stream_ids)
             bytes_per_token += POOL_BYTES_PER_PAIR * total_span
             task = f"counting {len(stream_ids)} views of {text.target_count:,} tokens"
-            require_memory(
-                bytes_per_token * len(text.tokens), task, "use fewer views, or less text"
-            )
-
-    def initialize_parameters(self, *networks: Network) -> Array:
-        parameters = np.zeros(max(network.parameter_stop for network in networks), np.float32)
-        generator = np.random.default_rng(self.seed)
-        for network in networks:
-            network.initialize_weights(parameters, generator)
-        return parameters
+            remedy = "use fewer views, or less text"
+            if tree_count > 1:
+                remedy += ", or lower tree.ensemble"
+            require_memory(tree_count * bytes_per_token * len(text.tokens), task, remedy)

@@ -1,17 +1,26 @@
 """A small ReLU network. Activations are float32, of shape [unit_count, example_count]."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from harness import Array, compute_inverse_deviation, limit_blas_threads
+from harness import (
+    Array,
+    compute_inverse_deviation,
+    get_clamped,
+    kernel,
+    limit_blas_threads,
+    prefetch,
+)
 
 INPUT_SCALE = 20  # an input x is stored as the int8 value x * INPUT_SCALE
 MAX_STORED_INPUT = 127
 LAYER_ALIGNMENT = 4  # the sizes of layers are multiples of this, also in saved models
-SHARD_ALIGNMENT = 64  # a multiple of every SIMD width
+SHARD_ALIGNMENT = 16  # a multiple of every SIMD width
+CACHE_LINE_BYTES = 64
+ROW_PREFETCH_DISTANCE = 6
 
 
 def estimate_scales(samples: Sequence[Array]) -> Array:
@@ -21,7 +30,7 @@ def estimate_scales(samples: Sequence[Array]) -> Array:
     return np.column_stack([means, compute_inverse_deviation(means, deviations)])
 
 
-def quantize_columns(columns: Sequence[Array], scales: Array, row_count: int) -> Array:
+def quantize_columns(columns: Sequence[Array], scales: Iterable[Array], row_count: int) -> Array:
     """Return int8 [row_count, len(columns)], standardised by the result of `estimate_scales`."""
     quantized = np.empty((row_count, len(columns)), np.int8)
     for index, (column, (mean, scale)) in enumerate(zip(columns, scales, strict=True)):
@@ -30,11 +39,40 @@ def quantize_columns(columns: Sequence[Array], scales: Array, row_count: int) ->
     return quantized
 
 
-def dequantize_inputs(stored: Array, examples: Array) -> Array:
-    """Return the network's inputs from int8 `stored`: [n, input_count], or [n, k, input_count]."""
-    inputs = stored.take(examples, axis=0).astype(np.float32)
-    inputs *= 1 / INPUT_SCALE
-    return inputs.reshape(-1, stored.shape[-1]).T
+@kernel
+def _gather_inputs(stored: Array, examples: Array, column_ranges: Array, inputs: Array) -> None:
+    """Copy `column_ranges` [range_count, 2] of the rows `examples` [n] of `stored` to `inputs`."""
+    width = stored.shape[1]
+    for i, example in enumerate(examples):
+        later_offset = get_clamped(examples, i + ROW_PREFETCH_DISTANCE) * width
+        input_count = 0
+        for index in range(len(column_ranges)):
+            start = column_ranges[index, 0]
+            length = column_ranges[index, 1] - start
+            for offset in range(0, length + CACHE_LINE_BYTES - 1, CACHE_LINE_BYTES):
+                prefetch(stored, later_offset + start + offset)
+            for k in range(length):
+                value = np.float32(stored[example, np.uint64(start + k)])
+                inputs[i, np.uint64(input_count + k)] = value * np.float32(1 / INPUT_SCALE)
+            input_count += length
+        inputs[i, input_count:] = 0
+
+
+def dequantize_inputs(stored: Array, examples: Array, column_ranges: Array | None = None) -> Array:
+    """Return the network's inputs from int8 `stored`: [n, input_count], or [n, k, input_count].
+
+    column_ranges: [range_count, 2] the starts and stops of the only columns to use, if given.
+    """
+    rows = stored.reshape(len(stored), -1)
+    input_count = stored.shape[-1]
+    if column_ranges is None:
+        column_ranges = np.array([[0, rows.shape[1]]])
+        inputs = np.empty((len(examples), rows.shape[1]), np.float32)
+    else:
+        input_count = pad_size(np.diff(column_ranges).sum())
+        inputs = np.empty((len(examples), input_count), np.float32)
+    _gather_inputs(rows, examples, column_ranges, inputs)
+    return inputs.reshape(-1, input_count).T
 
 
 def pad_size(size: int) -> int:
@@ -65,12 +103,6 @@ class Network:
         for input_count, unit_count in itertools.pairwise(map(pad_size, sizes)):
             self.layers.append(LayerLayout(self.parameter_stop, unit_count, input_count))
             self.parameter_stop += unit_count * (input_count + 1)
-
-    def initialize_weights(self, parameters: Array, generator: np.random.Generator) -> None:
-        """Draw the hidden weights. The last layer stays zero, so the initial outputs are zero."""
-        for layer in self.layers[:-1]:
-            weights, _ = layer.get_arrays(parameters)
-            weights[:] = generator.normal(0, layer.input_count**-0.5, weights.shape)
 
     def run_forward(
         self, parameters: Array, inputs: Array, bias_shift: Array | None = None
@@ -105,6 +137,17 @@ class Network:
                 output_gradients = weights.T @ output_gradients
                 output_gradients *= inputs > 0
         return output_gradients
+
+
+def initialize_parameters(networks: Sequence[Network], seed: int) -> Array:
+    """Draw the hidden weights. The last layers stay zero, so the initial outputs are zero."""
+    parameters = np.zeros(max(network.parameter_stop for network in networks), np.float32)
+    generator = np.random.default_rng(seed)
+    for network in networks:
+        for layer in network.layers[:-1]:
+            weights, _ = layer.get_arrays(parameters)
+            weights[:] = generator.normal(0, layer.input_count**-0.5, weights.shape)
+    return parameters
 
 
 @limit_blas_threads

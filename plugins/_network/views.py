@@ -1,10 +1,10 @@
-"""Runs view plugins, and hashes their keys into symbol streams that a trie can count."""
+"""Runs view plugins, and checks what their streams depend on."""
 
 import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple, Never
+from typing import Never
 
 import numpy as np
 
@@ -16,36 +16,23 @@ from harness import (
     Config,
     HarnessError,
     InvalidCombinationError,
-    Pool,
     Registry,
-    Setting,
     Text,
     View,
-    ViewKey,
     cache_per_owner,
     make_unknown_name_error,
 )
 
-from .._reading.words import HASH_MULTIPLIER
+from ..layout import get_layout
+from .streams import StreamId, StreamKind, convert_result
 
-SYMBOL_LIMIT = 2**31 - 2  # leaves room in an int32 for the trie's digit offset
 CAUSALITY_CHECK_LENGTH = 3_000
 CAUSALITY_CHECK_COUNT = 24
-MAX_POOL_SIZE = 256
 VALUE_TOLERANCE = 1e-5  # SIMD and scalar functions can round differently
+MIN_COMPARED_LENGTH = 64  # of a text and its suffix, in tokens
+KINDS_WITHOUT_LEXICON = (StreamKind.KEYS, StreamKind.VALUES)
 
-
-class Pooling(NamedTuple):
-    """The parameters of a `Pool`, whose stream has BOUNDARY except at its members."""
-
-    span: int
-    sizes: tuple[int, ...]
-
-
-class StreamId(NamedTuple):
-    view: BoundPlugin[View]
-    name: str  # the plugin's name, or `plugin.key`
-    pooling: Pooling | None = None
+type Streams = dict[StreamId, Array]
 
 
 class _MissingLexiconError(HarnessError):
@@ -64,85 +51,56 @@ def _prepare_text(text: Text) -> Text:
     return replace(text, tokens=text.tokens.astype(np.int32), lexicon=lexicon)
 
 
-def _is_real(stream: Array) -> bool:
-    return stream.dtype.kind == "f"
-
-
-def hash_key(parts: Sequence[Array], tokens: Array) -> Array:
-    """Return int32 [n]: one symbol for each combination of `parts`, or BOUNDARY as in `tokens`."""
-    hashes = np.zeros(len(tokens), np.uint64)
-    for part in parts:
-        hashes += part.astype(np.uint64)
-        hashes ^= hashes >> 32
-        hashes *= HASH_MULTIPLIER
-    symbols = (hashes >> 33).astype(np.int32) % SYMBOL_LIMIT
-    symbols[tokens == BOUNDARY] = BOUNDARY
-    return symbols
-
-
-def _convert_to_stream(key: ViewKey, tokens: Array) -> Array:
-    """Return float32 values, or int32 symbols."""
-    if isinstance(key, Pool):
-        symbols = _convert_to_stream((key.keys,), tokens)
-        return np.where(np.asarray(key.is_member, bool).reshape(tokens.shape), symbols, BOUNDARY)
-    parts = [np.asarray(part) for part in (key if isinstance(key, tuple) else [key])]
-    allowed_kinds = "biu" if isinstance(key, tuple) else "biuf"
-    for part in parts:
-        if part.shape != tokens.shape or part.dtype.kind not in allowed_kinds:
-            raise ValueError(
-                f"a view must return {len(tokens)} numbers, one for each token, and in a tuple "
-                f"only integers, not {part.dtype} of shape {part.shape}"
-            )
-    if not any(map(_is_real, parts)):
-        return hash_key(parts, tokens)
-    values = parts[0].astype(np.float32)
-    if not np.isfinite(values).all():
-        raise ValueError("a view returned a NaN or infinite value")
-    return values
-
-
-def _get_pooling(name: str, key: ViewKey) -> Pooling | None:
-    if not isinstance(key, Pool):
-        return None
-    size_setting = Setting(int, low=1, high=MAX_POOL_SIZE, many=True)
-    span, *sizes = size_setting.check(f"the span and sizes of {name}", [key.span, *key.sizes])
-    return Pooling(span, tuple(sorted(sizes or [span])))
-
-
-def _call_view_once(text: Text, view: BoundPlugin[View]) -> dict[StreamId, Array]:
+def _call_view_once(text: Text, view: BoundPlugin[View]) -> Streams:
     view_name = view.loaded.name
     with view.loaded.wrap_plugin_errors(), suppress(_MissingLexiconError):
         result = view.call_plugin(_prepare_text(text))
-        keys = {view_name: result}
+        results = {view_name: result}
         if isinstance(result, Mapping):
-            keys = {f"{view_name}.{name}": key for name, key in result.items()}
-        if text.lexicon or not any(isinstance(key, Pool) for key in keys.values()):
-            return {
-                StreamId(view, name, _get_pooling(name, key)): _convert_to_stream(key, text.tokens)
-                for name, key in keys.items()
-            }
+            results = {f"{view_name}.{name}": item for name, item in result.items()}
+        streams = dict(
+            convert_result(StreamId(view, name), item, text) for name, item in results.items()
+        )
+        if text.lexicon or all(item.kind in KINDS_WITHOUT_LEXICON for item in streams):
+            return streams
     raise InvalidCombinationError(f'the view {view_name} needs model.gate = "tree"')
 
 
 @cache_per_owner
-def _compute_view_streams(text: Text, view: BoundPlugin[View]) -> dict[StreamId, Array]:
+def _compute_view_streams(text: Text, view: BoundPlugin[View]) -> Streams:
     """Shipped views stop at each document start. Others get one document at a time."""
     if view.loaded.is_library or len(text.document_starts) < 2:
         return _call_view_once(text, view)
-    streams: dict[StreamId, Array] = {}
+    streams: Streams = {}
     for start, stop in itertools.pairwise([*text.document_starts, len(text.tokens) - 1]):
         document = text.replace_tokens(text.tokens[start : stop + 1], np.zeros(1, np.int64))
         for stream_id, stream in _call_view_once(document, view).items():
+            if stream_id.kind is StreamKind.TABLE:
+                streams.setdefault(stream_id, stream)
+                continue
             if stream_id not in streams:
-                streams[stream_id] = np.zeros(len(text.tokens), stream.dtype)
+                streams[stream_id] = np.zeros((len(text.tokens), *stream.shape[1:]), stream.dtype)
             streams[stream_id][start : stop + 1] = stream
     return streams
 
 
-def _are_streams_equal(first: Array, second: Array) -> bool:
-    if _is_real(first):
-        return np.allclose(first, second, rtol=VALUE_TOLERANCE, atol=VALUE_TOLERANCE)
-    return np.array_equal(first, second)
+def _are_streams_equal(stream_id: StreamId, first: Array, second: Array, part: slice) -> bool:
+    if stream_id.kind is not StreamKind.TABLE:
+        first = first[part]
+        second = second[part]
+    if first is second or np.array_equal(first, second):
+        return True
+    is_real = first.dtype.kind == "f" and first.shape == second.shape
+    return is_real and np.allclose(first, second, rtol=VALUE_TOLERANCE, atol=VALUE_TOLERANCE)
+
+
+def _measure_reach(stream_id: StreamId, stream: Array, text: Text) -> int:
+    """Return how many of the last elements of `stream`, or of the tokens, a gate reads."""
+    if stream_id.kind is StreamKind.POOL:
+        indices = np.flatnonzero(stream != BOUNDARY)[-stream_id.sizes[-1] :]
+    else:
+        indices = text.find_target_positions()[-stream_id.window_length :]
+    return len(text.tokens) - indices[0] if len(indices) else 0
 
 
 class ViewSet:
@@ -153,12 +111,12 @@ class ViewSet:
         for name in names:
             plugin_name, _, _ = name.partition(".")
             view = BoundPlugin.load(registry, VIEW, plugin_name, config.get("views", {}))
-            self._selections.append(StreamId(view, name))
+            self._selections.append((view, name))
 
-    def compute_streams(self, text: Text) -> dict[StreamId, Array]:
-        """Return keys and values, whose element i depends on the tokens up to and including i."""
-        streams: dict[StreamId, Array] = {}
-        for view, selected_name, _ in self._selections:
+    def compute_streams(self, text: Text) -> Streams:
+        """Return the streams, whose element i depends on the tokens up to and including i."""
+        streams: Streams = {}
+        for view, selected_name in self._selections:
             available = _compute_view_streams(text, view)
             selected = {
                 stream_id: stream
@@ -171,25 +129,51 @@ class ViewSet:
             streams |= selected
         return streams
 
-    def compute_keys(self, text: Text) -> dict[StreamId, Array]:
-        """Return the int32 streams, which are counted, including those of pools."""
-        return {key: item for key, item in self.compute_streams(text).items() if not _is_real(item)}
-
-    def compute_values(self, text: Text, positions: Array) -> list[Array]:
-        """Return each real-valued stream just before `positions`, as an input for a network."""
-        return [
-            item[positions - 1] for item in self.compute_streams(text).values() if _is_real(item)
-        ]
-
     def require_causality(self, text: Text) -> None:
         """Raise HarnessError if a view's streams change when later tokens are removed."""
         full_streams = self.compute_streams(text)
         max_length = min(len(text.tokens) - 1, CAUSALITY_CHECK_LENGTH)
         for length in np.unique(np.linspace(2, max_length, CAUSALITY_CHECK_COUNT, dtype=int)):
-            prefix = text.take_prefix(length)
-            for stream_id, stream in self.compute_streams(prefix).items():
-                if not _are_streams_equal(stream[:length], full_streams[stream_id][:length]):
+            for stream_id, stream in self.compute_streams(text.take_prefix(length)).items():
+                full_stream = full_streams.get(stream_id, stream[:0])
+                if not _are_streams_equal(stream_id, stream, full_stream, slice(length)):
                     raise HarnessError(
                         f"{stream_id.view.loaded.path}: '{stream_id.name}' looks ahead: element i "
-                        "may depend only on the tokens up to i"
+                        "may depend only on the tokens up to i, and a table on none"
                     )
+
+    def count_needed_tokens(self, text: Text) -> int:
+        """Return the length of a suffix of `text` that suffices for all later predictions.
+
+        A shipped view reads the current line, and the latest tokens of some kinds. So a suffix of
+        whole lines that gives the same streams now will do so later. Others can read anything.
+        """
+        streams = self.compute_streams(text)
+        if any(
+            not key.view.loaded.is_library or key.kind is StreamKind.CANDIDATES for key in streams
+        ):
+            return len(text.tokens)
+        reaches = [_measure_reach(key, stream, text) for key, stream in streams.items()]
+        length = max([MIN_COMPARED_LENGTH, *reaches])
+        compared = slice(-length, None)
+        line_ends = np.flatnonzero(get_layout(text).is_newline[:-length])
+        line_count = 1
+        while line_count <= len(line_ends):
+            suffix = text.take_suffix(line_ends[-line_count])
+            if all(
+                _are_streams_equal(key, stream, _compute_view_streams(text, view)[key], compared)
+                for view, _ in self._selections
+                for key, stream in _compute_view_streams(suffix, view).items()
+            ):
+                return len(suffix.tokens)
+            line_count *= 2
+        return len(text.tokens)
+
+
+def select_streams(streams: Streams, kind: StreamKind) -> Streams:
+    return {key: stream for key, stream in streams.items() if key.kind is kind}
+
+
+def list_values(streams: Streams, positions: Array) -> list[Array]:
+    """Return each real-valued stream just before `positions`, as an input for a network."""
+    return [item[positions - 1] for item in select_streams(streams, StreamKind.VALUES).values()]

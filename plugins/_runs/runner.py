@@ -55,6 +55,11 @@ class StoringRunner(GridRunner):
             )
         return outcomes
 
+    def prepare_directory(self, corpus: Corpus) -> None:
+        """Fail before any fit if the results could not be stored."""
+        if self._directory:
+            self._directory.prepare_directory(inputs=[Path(name) for name in corpus.checksums])
+
     def _run_jobs(self, experiment: Experiment, jobs: list[CellJob]) -> list[CellOutcome]:
         if self._scheduler_address:
             registry = make_registry(jobs[0].components.config)
@@ -69,8 +74,7 @@ class StoringRunner(GridRunner):
         """Run only the cells that the directory does not have, and record what identifies each."""
         corpus = experiment.corpus
         directory = self._directory
-        if directory:
-            directory.prepare_directory(inputs=[Path(name) for name in corpus.checksums])
+        self.prepare_directory(corpus)
         keys = [compute_cell_key(components, corpus) for components in all_components]
         jobs = [
             CellJob(components, directory.prepare_cell_directory(key) if directory else None)

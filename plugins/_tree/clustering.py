@@ -1,108 +1,29 @@
 """Arranges tokens as the leaves of a binary tree, so that similar tokens share a subtree."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
 from harness import Array, kernel, vector_kernel
 
-NEIGHBOR_OFFSETS = (-2, -1, 1, 2)
-EMBEDDING_NEIGHBOR_COUNT = 3_000
-DIMENSION_COUNT = 64
-EXTRA_DIMENSIONS = 16  # the last singular vectors of a subspace iteration converge slowly
-SUBSPACE_ITERATIONS = 5
-MIN_RELATIVE_EIGENVALUE = 1e-9
+from .embedding import SparseMatrix, count_neighbors, embed_by_neighbors
 
 POWER_ITERATIONS = 4
 MEANS_ITERATIONS = 8
 MIN_SIDE_SHARE = 0.2  # of a node's frequency
 UNSEEN_COUNT = 0.5
+RANDOM_DIMENSION_SHARE = 0.5
+MAX_SMALL_VOCABULARY = 256  # such tokens are all frequent, and have no topic
+TOPIC_WEIGHT = 0.7
 
 EXCHANGE_NEIGHBOR_COUNT = 10_000
 EXCHANGE_COUNT_EXPONENT = 0.75  # so that a few frequent pairs do not decide
 EXCHANGE_ITERATIONS = 3
 EXCHANGE_PRIOR = 4.0
 OWN_WEIGHT = 0.25  # the share of a token's own counts that smooths both sides
-MIN_EXCHANGE_TOKENS = 4
+MIN_EXCHANGE_CHARACTERS = 4
+MIN_EXCHANGE_WORDS = 100  # the words of a smaller node are better split by their topics
 MIN_SIDE_MASS = 1e-3  # below it, a side is empty but for rounding
-
-
-class Neighbors(NamedTuple):
-    """A sparse matrix of tokens by (offset, neighbour), with its entries in row order.
-
-    Attributes:
-        offsets: [vocab_size + 1] the first entry of each token.
-        rows, columns, counts: [entry_count].
-    """
-
-    offsets: Array
-    rows: Array
-    columns: Array
-    counts: Array
-
-
-def count_neighbors(tokens: Array, counts: Array, neighbor_count: int) -> Neighbors:
-    """Count the `neighbor_count` most frequent tokens around each token.
-
-    tokens: [n] a text without BOUNDARY. counts: [vocab_size].
-    """
-    ranks = np.argsort(np.argsort(-counts, stable=True))[tokens]
-    column_count = len(NEIGHBOR_OFFSETS) * neighbor_count
-    cell_parts = []
-    for index, offset in enumerate(NEIGHBOR_OFFSETS):
-        neighbor_ranks = np.roll(ranks, -offset)
-        cells = tokens.astype(np.int64) * column_count + index * neighbor_count + neighbor_ranks
-        cell_parts.append(cells[neighbor_ranks < neighbor_count])
-    cells, cell_counts = np.unique(np.concatenate(cell_parts), return_counts=True)
-    rows, columns = np.divmod(cells, column_count)
-    is_used = np.bincount(columns) > 0
-    offsets = np.searchsorted(rows, np.arange(len(counts) + 1))
-    return Neighbors(offsets, rows, np.cumsum(is_used)[columns] - 1, cell_counts)
-
-
-@vector_kernel
-def _multiply_sparse(
-    rows: Array, columns: Array, values: Array, dense: Array, row_count: int
-) -> Array:
-    """Return [row_count, k]: a sparse matrix, given by its entries, times `dense` [n, k]."""
-    product = np.zeros((row_count, dense.shape[1]))
-    for entry in range(len(values)):
-        output_row = product[rows[entry]]
-        input_row = dense[columns[entry]]
-        for k in range(len(input_row)):
-            output_row[k] += values[entry] * input_row[k]
-    return product
-
-
-def _orthonormalize_columns(matrix: Array) -> Array:
-    """Return the left singular vectors of a tall `matrix`."""
-    eigenvalues, eigenvectors = np.linalg.eigh(matrix.T @ matrix)
-    is_kept = eigenvalues > MIN_RELATIVE_EIGENVALUE * eigenvalues[-1]
-    transform = (eigenvectors[:, is_kept] / np.sqrt(eigenvalues[is_kept]))[:, ::-1]
-    return matrix @ transform
-
-
-def _embed_tokens(neighbors: Neighbors) -> Array:
-    """Return [vocab_size, k] unit vectors, from a truncated SVD of the counts of neighbours.
-
-    An unseen token has a zero vector.
-    """
-    offsets, rows, columns, pair_counts = neighbors
-    vocab_size = len(offsets) - 1
-    values = np.sqrt(pair_counts)
-    values /= np.sqrt(np.bincount(rows, values)[rows] * np.bincount(columns, values)[columns])
-    column_count = columns.max() + 1
-    basis = np.random.default_rng(0).normal(size=(column_count, DIMENSION_COUNT + EXTRA_DIMENSIONS))
-    for _ in range(SUBSPACE_ITERATIONS):
-        vectors = _multiply_sparse(rows, columns, values, basis, vocab_size)
-        basis = _orthonormalize_columns(
-            _multiply_sparse(columns, rows, values, vectors, column_count)
-        )
-    basis = basis[:, :DIMENSION_COUNT].copy()
-    vectors = _multiply_sparse(rows, columns, values, basis, vocab_size)
-    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-    return np.divide(vectors, lengths, out=vectors, where=lengths > 0)
 
 
 @vector_kernel
@@ -162,7 +83,7 @@ def _choose_split(sorted_scores: Array, counts: Array) -> int:
 
 
 @kernel
-def _exchange_tokens(tokens: Array, scores: Array, neighbors: Neighbors, totals: Array) -> None:
+def _exchange_tokens(tokens: Array, scores: Array, neighbors: SparseMatrix, totals: Array) -> None:
     """Move each token in turn to the side whose other tokens predict its neighbours better.
 
     Its new score is the mean log-likelihood ratio of its neighbours, as in naive Bayes.
@@ -220,7 +141,7 @@ def _split_recursively(
 
 
 def build_frequency_tree(counts: Array) -> tuple[Array, Array]:
-    """Like `build_clustered_tree`, but a subtree's tokens have only their frequency in common."""
+    """Like `TreeBuilder.build_tree`, but a subtree's tokens have only their frequency in common."""
     counts = np.maximum(counts, UNSEEN_COUNT)
     log_counts = np.log(counts)
     return _split_recursively(
@@ -228,19 +149,44 @@ def build_frequency_tree(counts: Array) -> tuple[Array, Array]:
     )
 
 
-def build_clustered_tree(tokens: Array, counts: Array) -> tuple[Array, Array]:
-    """Return the token at each leaf, and `TreeNodes.splits`, for the text `tokens`."""
-    vectors = _embed_tokens(count_neighbors(tokens, counts, EMBEDDING_NEIGHBOR_COUNT))
-    neighbors = count_neighbors(tokens, counts, EXCHANGE_NEIGHBOR_COUNT)
-    neighbors = neighbors._replace(counts=neighbors.counts**EXCHANGE_COUNT_EXPONENT)
-    totals = np.zeros((neighbors.columns.max() + 1, 2))
-    counts = np.maximum(counts, UNSEEN_COUNT)
-    weights = np.sqrt(counts)
+class TreeBuilder:
+    """Clusters the text `tokens`. counts: [vocab_size]. topic_vectors: [vocab_size, k]."""
 
-    def compute_scores(node_tokens: Array) -> Array:
-        scores = _separate_two_means(vectors[node_tokens], weights[node_tokens])
-        if len(node_tokens) >= MIN_EXCHANGE_TOKENS:
-            _exchange_tokens(node_tokens, scores, neighbors, totals)
-        return scores
+    def __init__(self, tokens: Array, counts: Array, topic_vectors: Array) -> None:
+        neighbors = count_neighbors(tokens, counts, EXCHANGE_NEIGHBOR_COUNT)
+        self._neighbors = neighbors._replace(counts=neighbors.counts**EXCHANGE_COUNT_EXPONENT)
+        self._counts = np.maximum(counts, UNSEEN_COUNT)
+        self._vectors = embed_by_neighbors(tokens, counts)
+        self._min_exchange_count = MIN_EXCHANGE_CHARACTERS
+        if len(counts) > MAX_SMALL_VOCABULARY:
+            lengths = np.linalg.norm(topic_vectors, axis=1, keepdims=True)
+            directions = topic_vectors / np.where(lengths > 0, lengths, 1)
+            self._vectors = np.hstack([self._vectors, TOPIC_WEIGHT * directions])
+            self._min_exchange_count = MIN_EXCHANGE_WORDS
 
-    return _split_recursively(counts, compute_scores)
+    def build_tree(self, seed: int) -> tuple[Array, Array]:
+        """Return the token at each leaf, and `TreeNodes.splits`.
+
+        Unless `seed` is 0, the tree is random: each node uses half of the vectors' dimensions, and
+        each neighbour has a random weight.
+        """
+        generator = np.random.default_rng(seed)
+        neighbors = self._neighbors
+        totals = np.zeros((neighbors.columns.max() + 1, 2))
+        weights = np.sqrt(self._counts)
+        if seed:
+            column_weights = generator.exponential(size=len(totals))
+            neighbors = neighbors._replace(
+                counts=neighbors.counts * column_weights[neighbors.columns]
+            )
+
+        def compute_scores(node_tokens: Array) -> Array:
+            vectors = self._vectors[node_tokens]
+            if seed:
+                vectors *= generator.random(vectors.shape[1]) < RANDOM_DIMENSION_SHARE
+            scores = _separate_two_means(vectors, weights[node_tokens])
+            if len(node_tokens) >= self._min_exchange_count:
+                _exchange_tokens(node_tokens, scores, neighbors, totals)
+            return scores
+
+        return _split_recursively(self._counts, compute_scores)

@@ -12,6 +12,7 @@ import numpy as np
 
 from harness import (
     Array,
+    RootCounts,
     borrowing_kernel,
     get_clamped,
     inline_kernel,
@@ -20,9 +21,7 @@ from harness import (
     sort_distinct_tokens,
 )
 
-from .._network.count_sources import make_view_source
 from .._network.layers import INPUT_SCALE, MAX_STORED_INPUT
-from .._network.views import StreamId
 from .source import FIRST_SPLIT_SLOT, ROW_STOP_SLOT, DecisionTile, SourceContext, TreeSource
 
 # The inputs of a source. A source can use only the first few.
@@ -52,8 +51,8 @@ class LeafCounts(NamedTuple):
 
     Attributes:
         offsets: [row_count + 1].
-        leaves: int32 [entry_count] ascending within a row.
-        running_counts: int64 [entry_count + 1] the sum of the counts of all earlier entries.
+        leaves: [entry_count] ascending within a row.
+        running_counts: [entry_count + 1] the sum of the counts of all earlier entries.
     """
 
     offsets: Array
@@ -103,7 +102,8 @@ def _sort_by_leaf(offsets: Array, tokens: Array, counts: Array, leaves: Array) -
     """Reorder the rows `offsets` of a `CsrCounts`. leaves: [vocab_size] the leaf of each token."""
     entry_count = offsets[-1]
     sorted_leaves = np.empty(entry_count, np.int32)
-    running_counts = np.zeros(entry_count + 1, np.int64)
+    running_counts = np.empty(entry_count + 1, np.int64)
+    running_counts[offsets[0]] = 0
     count_by_leaf = np.empty(len(leaves), np.int32)
     bitmap = np.zeros(len(leaves) // 64 + 1, np.int64)
     for row in range(len(offsets) - 1):
@@ -195,22 +195,24 @@ class ContextSource(TreeSource):
         _encode_counts(self.counts, self.rows[positions], tile, inputs)
 
 
-def list_ngram_sources(context: SourceContext) -> Iterator[TreeSource]:
+def sort_root_counts(root: RootCounts, leaves: Array) -> list[LeafCounts]:
+    """Return the counts and the continuation counts of the empty context."""
+    offsets, tokens, *all_counts = root.csr
+    return [_sort_by_leaf(offsets, tokens, counts, leaves) for counts in all_counts]
+
+
+def list_ngram_sources(context: SourceContext, roots: list[LeafCounts]) -> Iterator[TreeSource]:
+    """`roots` is from `sort_root_counts`."""
     table = context.batch.table
     offsets, tokens, counts, continuation_counts = table.forward.csr
     leaves = context.batch.text.lexicon.leaves
-    leaf_counts = _sort_by_leaf(offsets, tokens, counts, leaves)
-    short_offsets = offsets[: np.searchsorted(table.depth, MAX_CONTINUATION_DEPTH + 1) + 1]
+    short_row_count = table.forward.depth_offsets[: MAX_CONTINUATION_DEPTH + 2][-1]
+    short_offsets = offsets[1 : short_row_count + 1]
+    leaf_counts = _sort_by_leaf(offsets[1:], tokens, counts, leaves)
     continuations = _sort_by_leaf(short_offsets, tokens, continuation_counts, leaves)
-    for depth, rows in enumerate(table.rows):
+    yield ContextSource("depth 0", SOURCE_WIDTH, roots[0], table.rows[0])
+    yield ContextSource("continuations 0", CONTINUATION_WIDTH, roots[1], table.rows[0])
+    for depth, rows in enumerate(np.maximum(table.rows[1:] - 1, -1), 1):
         yield ContextSource(f"depth {depth}", SOURCE_WIDTH, leaf_counts, rows)
         if depth <= MAX_CONTINUATION_DEPTH:
             yield ContextSource(f"continuations {depth}", CONTINUATION_WIDTH, continuations, rows)
-
-
-def make_key_source(context: SourceContext, stream_id: StreamId) -> TreeSource:
-    batch = context.batch
-    streams = (context.counted_streams[stream_id], context.streams[stream_id])
-    source = make_view_source(batch, stream_id, *streams)
-    counts = _sort_by_leaf(source.offsets, source.tokens, source.counts, batch.text.lexicon.leaves)
-    return ContextSource(stream_id.name, SOURCE_WIDTH, counts, source.rows)

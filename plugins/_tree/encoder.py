@@ -3,28 +3,69 @@
 import itertools
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from harness import Array, Batch, IndexedCorpus, map_in_threads, split_range
+from harness import (
+    Array,
+    Batch,
+    IndexedCorpus,
+    OnceCache,
+    RootCounts,
+    cache_per_owner,
+    map_in_threads,
+    split_range,
+)
 
 from .._network.gate import NetworkGate
 from .._network.layers import INPUT_SCALE, pad_size, quantize_columns
-from .counts import COUNT_SCALE, ODDS_SCALE, list_ngram_sources, make_key_source
+from .._network.streams import StreamId, StreamKind
+from .candidates import CandidateSource
+from .counts import COUNT_SCALE, ODDS_SCALE, LeafCounts, list_ngram_sources, sort_root_counts
 from .history import list_adaptive_sources
+from .keys import KeyIndex
 from .lexicon import Decisions, Lexicon
-from .pools import PoolSource
-from .source import TREE_SOURCE, DecisionTile, SourceContext, TreePriors, TreeSource, arrange_tile
+from .pools import PoolIndex
+from .source import (
+    TREE_SOURCE,
+    DecisionTile,
+    SourceContext,
+    StreamIndex,
+    TreePriors,
+    TreeSource,
+    arrange_tile,
+)
+from .vectors import VectorIndex
 
 NODE_WIDTH = 5
 MIN_ROOT_PROBABILITY = 1e-12  # the published recipe's root can be 0
 DECISIONS_PER_TILE = 16_000  # their inputs stay in the CPU cache while each source is written
+POSITION_SOURCE_NAME = "features and values"
+INDEX_TYPE_BY_KIND: dict[StreamKind, type[StreamIndex]] = {
+    StreamKind.KEYS: KeyIndex,
+    StreamKind.POOL: PoolIndex,
+    StreamKind.VECTORS: VectorIndex,
+    StreamKind.TABLE: VectorIndex,
+}
 
 
-def _compute_priors(lexicon: Lexicon, root: Array) -> tuple[TreePriors, Array]:
-    """Return the priors, and int8 [node_count, NODE_WIDTH]: the inputs that describe each node."""
+class _RootSummary(NamedTuple):
+    """What depends only on the tree and on the counts of the empty context.
+
+    Attributes:
+        node_inputs: int8 [node_count, NODE_WIDTH] the inputs that describe each node.
+        leaf_counts: from `sort_root_counts`.
+    """
+
+    priors: TreePriors
+    node_inputs: Array
+    leaf_counts: list[LeafCounts]
+
+
+def _summarize_root(lexicon: Lexicon, root: RootCounts) -> _RootSummary:
     nodes = lexicon.nodes
-    leaf_masses = root[lexicon.leaf_tokens] + MIN_ROOT_PROBABILITY
+    leaf_masses = root.distribution[lexicon.leaf_tokens] + MIN_ROOT_PROBABILITY
     leaf_masses[-1] += lexicon.unknown_share
     running_masses = np.append(0, np.cumsum(leaf_masses))
     left_masses = running_masses[nodes.splits] - running_masses[nodes.starts]
@@ -39,8 +80,11 @@ def _compute_priors(lexicon: Lexicon, root: Array) -> tuple[TreePriors, Array]:
         INPUT_SCALE * (nodes.stops - nodes.splits == 1),
     ]
     unit_scales = np.tile([0, 1 / INPUT_SCALE], (NODE_WIDTH, 1))
-    priors = TreePriors(nodes, right_masses / masses, log_odds, int(lexicon.path_lengths.max()))
-    return priors, quantize_columns(node_columns, unit_scales, len(log_odds))
+    return _RootSummary(
+        TreePriors(nodes, right_masses / masses, log_odds, lexicon.level_count),
+        quantize_columns(node_columns, unit_scales, len(log_odds)),
+        sort_root_counts(root, lexicon.leaves),
+    )
 
 
 class _NodeSource(TreeSource):
@@ -55,57 +99,82 @@ class _NodeSource(TreeSource):
 
 
 class _PositionSource(TreeSource):
-    name = "features and values"
+    name = POSITION_SOURCE_NAME
 
     def __init__(self, inputs_by_position: Array) -> None:
         self._inputs = inputs_by_position
         self.width = inputs_by_position.shape[1]
 
     def encode(self, positions: slice, tile: DecisionTile, inputs: Array) -> None:
-        inputs[:] = np.repeat(self._inputs[positions], np.diff(tile.offsets), axis=0)
+        inputs[:] = self._inputs[positions].repeat(tile.offsets[1:] - tile.offsets[:-1], axis=0)
 
 
-def attach_lexicon(counts: IndexedCorpus, lexicon: Lexicon) -> IndexedCorpus:
-    """The result has its own caches, so that nothing derived from `lexicon` outlives it."""
-    return IndexedCorpus(replace(counts.text, lexicon=lexicon), counts.trie)
+class TreeIndex:
+    """The counted text as one tree of `gate` sees it. `is_cross_fitted` is for `StreamIndex`."""
 
+    def __init__(
+        self, gate: NetworkGate, counts: IndexedCorpus, lexicon: Lexicon, is_cross_fitted: bool
+    ) -> None:
+        self._is_cross_fitted = is_cross_fitted
+        self.gate = gate
+        self.lexicon = lexicon
+        self.cache = OnceCache()
+        self._counts = IndexedCorpus(replace(counts.text, lexicon=lexicon), counts.trie)
 
-def _move_batch(batch: Batch, counts: IndexedCorpus) -> Batch:
-    """Return `batch` with the `counts` of `attach_lexicon`, and that lexicon in its text."""
-    text = counts.text
-    if batch.text is not batch.counts.text:
-        attach = partial(replace, batch.text, lexicon=text.lexicon)
-        text = counts.cache.get(_move_batch, attach, version=batch.text)
-    return replace(batch, counts=counts, text=text, build_table=lambda _: batch.table)
+    def move_batch(self, batch: Batch) -> Batch:
+        """Return `batch` with the lexicon in its texts. Its text keeps its views until the next."""
+        attach = partial(replace, batch.text, lexicon=self.lexicon)
+        text = self.cache.get(TreeIndex.move_batch, attach, version=batch.text)
+        return Batch(
+            self._counts, text, batch.positions, batch.depth, batch.fold, lambda _: batch.table
+        )
+
+    def get_root_summary(self, root: RootCounts) -> _RootSummary:
+        return self.cache.get(_summarize_root, partial(_summarize_root, self.lexicon, root), root)
+
+    @cache_per_owner
+    def get_stream_indexes(self) -> dict[StreamId, StreamIndex]:
+        text = self._counts.text
+        streams = self.gate.views.compute_streams(replace(text))  # the copy does not keep them
+
+        def index_stream(stream_id: StreamId) -> StreamIndex:
+            index_type = INDEX_TYPE_BY_KIND[stream_id.kind]
+            return index_type(text, stream_id, streams[stream_id], self._is_cross_fitted)
+
+        stream_ids = [item for item in streams if item.kind in INDEX_TYPE_BY_KIND]
+        return dict(zip(stream_ids, map_in_threads(index_stream, stream_ids), strict=True))
 
 
 class BatchEncoder:
-    """The sources of `gate` at the positions of `batch`. `counts` is from `attach_lexicon`.
+    """The sources of one tree at the positions of `batch`.
 
     Attributes:
         columns: the inputs of each source, by its name.
         width: the number of inputs, padded.
     """
 
-    def __init__(self, gate: NetworkGate, batch: Batch, counts: IndexedCorpus) -> None:
-        batch = _move_batch(batch, counts)
+    def __init__(self, tree: TreeIndex, batch: Batch) -> None:
+        batch = tree.move_batch(batch)
+        gate = tree.gate
         config = gate.components.config
-        self.priors, node_inputs = _compute_priors(counts.text.lexicon, batch.table.forward.root)
-        streams = gate.views.compute_keys(batch.text)
-        context = SourceContext(
-            batch, config, self.priors, streams, gate.views.compute_keys(counts.text)
-        )
+        root = tree.get_root_summary(batch.table.forward.root_counts)
+        self.lexicon = tree.lexicon
+        self.priors = root.priors
+        streams = gate.views.compute_streams(batch.text)
+        self.stream_ids = list(streams)
+        context = SourceContext(batch, config, self.priors, streams)
 
         sources: list[TreeSource] = [
-            _NodeSource(node_inputs),
-            _PositionSource(gate.compute_position_inputs(batch)),
+            _NodeSource(root.node_inputs),
+            _PositionSource(gate.compute_position_inputs(batch, streams)),
         ]
-        sources += list_ngram_sources(context)
-        for stream_id in streams:
-            if stream_id.pooling:
-                sources.append(PoolSource(context, stream_id, stream_id.pooling))
-            else:
-                sources.append(make_key_source(context, stream_id))
+        sources += list_ngram_sources(context, root.leaf_counts)
+        indexes = tree.get_stream_indexes()
+        for stream_id, stream in streams.items():
+            if stream_id.kind is StreamKind.CANDIDATES:
+                sources.append(CandidateSource(stream_id.name, batch, stream))
+            elif stream_id.kind is not StreamKind.VALUES:
+                sources.append(indexes[stream_id].make_source(batch, stream))
         if gate.history_length:
             sources += list_adaptive_sources(context)
         for name in config["tree"].get("sources", []):

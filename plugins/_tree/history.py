@@ -10,13 +10,15 @@ import numpy as np
 from harness import BOUNDARY, Array, Batch, borrowing_kernel
 
 from .._network.count_sources import ADAPTIVE_WINDOW
-from .._network.views import hash_key
+from .._network.streams import StreamKind, hash_key
+from .._network.views import select_streams
 from .counts import ODDS_SCALE, approximate_log, compute_odds, encode_count, quantize_input
 from .lexicon import get_child
 from .source import DecisionTile, SourceContext, TreePriors, TreeSource
 
 MAX_HISTORY_LENGTH = 2 * ADAPTIVE_WINDOW
 MAX_NGRAM_DEPTH = 3
+ADAPTIVE_PREFIX = "adaptive "  # of a view's name, in that of its adaptive source
 UNIGRAM_TIME_CONSTANTS = (50, 400, 3_000, 40_000)  # in tokens
 CONTEXT_TIME_CONSTANTS = (1_000, 40_000)
 SMALL_COUNT_FACTOR = 4  # separates the decayed counts below 1, which would all round to 0
@@ -200,7 +202,9 @@ def list_adaptive_sources(context: SourceContext) -> Iterator[TreeSource]:
         compute_keys = partial(_compute_ngram_keys, context.batch.text.tokens, depth)
         time_constants = CONTEXT_TIME_CONSTANTS if depth else UNIGRAM_TIME_CONSTANTS
         yield AdaptiveSource(f"adaptive depth {depth}", context, compute_keys, time_constants)
-    for (view, name, pooling), stream in context.streams.items():
-        if not pooling and {name, view.loaded.name} & set(options.get("adaptive_views", [name])):
+    for (view, name, *_), stream in select_streams(context.streams, StreamKind.KEYS).items():
+        if {name, view.loaded.name} & set(options.get("adaptive_views", [name])):
             compute_keys = partial(_take_view_keys, stream)
-            yield AdaptiveSource(f"adaptive {name}", context, compute_keys, CONTEXT_TIME_CONSTANTS)
+            yield AdaptiveSource(
+                ADAPTIVE_PREFIX + name, context, compute_keys, CONTEXT_TIME_CONSTANTS
+            )

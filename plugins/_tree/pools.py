@@ -1,25 +1,12 @@
 """The tree gate's inputs from a `Pool`: the counts of several recent keys, combined."""
 
-from functools import partial
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from harness import (
-    BOUNDARY,
-    Array,
-    Fold,
-    OnceCache,
-    Text,
-    borrowing_kernel,
-    inline_kernel,
-    kernel,
-    once_property,
-    prefetch,
-    sort_distinct_tokens,
-)
+from harness import BOUNDARY, Array, Batch, borrowing_kernel, inline_kernel
 
-from .._network.views import Pooling, StreamId
 from .counts import (
     COUNT_SCALE,
     ODDS_SCALE,
@@ -30,7 +17,8 @@ from .counts import (
     find_split_entries,
     quantize_input,
 )
-from .source import FIRST_SPLIT_SLOT, DecisionTile, SourceContext, TreeSource
+from .keys import KeyIndex, find_key_rows
+from .source import FIRST_SPLIT_SLOT, DecisionTile, TreeSource
 
 # The inputs for each size of a pool.
 MEAN_LOG_ODDS = 0  # of the members' mean relative frequencies
@@ -51,93 +39,16 @@ MEMBER_COUNT_WEIGHT = 0.25  # the counts of one window are correlated, so they a
 
 
 class Members(NamedTuple):
-    """The members of a pool in one text.
+    """Some tokens of a text, such as the members of a pool.
 
     Attributes:
-        rows: [member_count] the row of each member's key, or -1 if it was never counted.
+        rows: [member_count] what each stands for: a row of counts or of a table, or -1.
         starts, stops: [position_count] the members of the document before each position.
     """
 
     rows: Array
     starts: Array
     stops: Array
-
-
-@kernel
-def _count_windows(
-    order: Array, rows: Array, windows: Array, leaves: Array, row_count: int, vocab_size: int
-) -> LeafCounts:
-    """Count the tokens in the window after each member, by the member's row.
-
-    order: [member_count] sorts `rows`. windows: [member_count, 2] ranges of `leaves`, which has
-    the leaf at each position of the text, or -1 where it is not counted.
-    """
-    capacity = (windows[:, 1] - windows[:, 0]).sum() + 1  # unused pages are never committed
-    offsets = np.zeros(row_count + 1, np.int64)
-    entry_leaves = np.empty(capacity, np.int32)
-    running_counts = np.empty(capacity, np.int64)
-    running_counts[0] = 0
-    count_by_leaf = np.zeros(vocab_size, np.int32)
-    bitmap = np.zeros(vocab_size // 64 + 1, np.int64)
-    entry_count = 0
-    index = 0
-    for row in range(row_count):
-        while index < len(order) and rows[order[index]] == row:
-            prefetch(leaves, windows[order[min(index + 2, len(order) - 1)], 0])
-            for position in range(max(0, windows[order[index], 0]), windows[order[index], 1]):
-                leaf = leaves[position]
-                if leaf >= 0:
-                    entry_leaves[entry_count] = leaf
-                    entry_count += count_by_leaf[leaf] == 0
-                    count_by_leaf[leaf] += 1
-            index += 1
-        sort_distinct_tokens(entry_leaves[offsets[row] : entry_count], bitmap)
-        for entry in range(offsets[row], entry_count):
-            running_counts[entry + 1] = running_counts[entry] + count_by_leaf[entry_leaves[entry]]
-            count_by_leaf[entry_leaves[entry]] = 0
-        offsets[row + 1] = entry_count
-    return LeafCounts(offsets, entry_leaves[:entry_count], running_counts[: entry_count + 1])
-
-
-class PoolIndex:
-    """Where each key of a pool occurs in the counted text."""
-
-    def __init__(self, text: Text, stream: Array, pooling: Pooling) -> None:
-        self.cache = OnceCache()
-        self._text = text
-        self._leaves = text.lexicon.leaves
-        indices = np.flatnonzero(stream != BOUNDARY)
-        self._keys, self._rows = np.unique_inverse(stream[indices])
-        self._order = np.argsort(self._rows, stable=True)
-        document_stops = np.append(text.document_starts, len(stream))
-        stops = np.append(indices + 1, np.full(pooling.span, len(stream)))[pooling.span :]
-        stops = np.minimum(stops, document_stops[np.searchsorted(document_stops, indices)])
-        self._windows = np.column_stack([indices + 1, stops])
-
-    def count_tokens(self, fold: Fold | None) -> LeafCounts:
-        """Count each token outside `fold` under the keys of the `span` members before it."""
-        tokens = self._text.tokens
-        leaves = np.where(self._text.is_target(tokens), self._leaves.take(tokens, mode="clip"), -1)
-        if fold:
-            leaves[fold.mark_excluded(len(tokens))] = -1
-        return _count_windows(
-            self._order, self._rows, self._windows, leaves, len(self._keys), len(self._leaves)
-        )
-
-    @once_property
-    def all_counts(self) -> LeafCounts:
-        return self.count_tokens(None)
-
-    def find_members(self, text: Text, stream: Array, positions: Array) -> Members:
-        indices = np.flatnonzero(stream != BOUNDARY)
-        rows = np.searchsorted(self._keys, stream[indices])
-        is_counted = np.append(self._keys, BOUNDARY)[rows] == stream[indices]
-        document_starts = text.document_starts[np.searchsorted(text.document_starts, positions) - 1]
-        return Members(
-            rows=np.where(is_counted, rows, -1),
-            starts=np.searchsorted(indices, document_starts),
-            stops=np.searchsorted(indices, positions),
-        )
 
 
 @inline_kernel
@@ -209,20 +120,30 @@ def _encode_pool(
                 inputs[decision, column + TOTAL_COUNT] = encode_count(sums[k, COUNT_SUM])
 
 
-class PoolSource(TreeSource):
-    def __init__(self, context: SourceContext, stream_id: StreamId, pooling: Pooling) -> None:
-        batch = context.batch
-        counted_stream = context.counted_streams[stream_id]
-        build_index = partial(PoolIndex, batch.counts.text, counted_stream, pooling)
-        index = batch.counts.cache.get((PoolSource, stream_id), build_index)
-        self.name = stream_id.name
-        self.width = POOL_WIDTH * len(pooling.sizes)
-        self._sizes = np.array(pooling.sizes)
-        self._counts = index.count_tokens(batch.fold) if batch.fold else index.all_counts
-        self._members = index.find_members(batch.text, context.streams[stream_id], batch.positions)
+@dataclass
+class _PoolSource(TreeSource):
+    name: str
+    width: int
+    counts: LeafCounts
+    members: Members
+    sizes: Array
 
     def encode(self, positions: slice, tile: DecisionTile, inputs: Array) -> None:
-        rows, starts, stops = self._members
+        rows, starts, stops = self.members
         members = Members(rows, starts[positions], stops[positions])
         sums = np.empty((len(tile.entries), SUM_COUNT))
-        _encode_pool(self._counts, members, self._sizes, tile, sums, inputs)
+        _encode_pool(self.counts, members, self.sizes, tile, sums, inputs)
+
+
+class PoolIndex(KeyIndex):
+    def make_source(self, batch: Batch, stream: Array) -> TreeSource:
+        sizes = np.array(self.stream_id.sizes)
+        [indices] = (stream != BOUNDARY).nonzero()
+        first_index = max(0, indices.searchsorted(batch.positions[0]) - sizes[-1])
+        indices = indices[first_index : indices.searchsorted(batch.positions[-1])]
+        rows = find_key_rows(self.keys, stream, indices)
+        document_starts = batch.text.document_starts
+        starts = document_starts[document_starts.searchsorted(batch.positions) - 1]
+        members = Members(rows, indices.searchsorted(starts), indices.searchsorted(batch.positions))
+        counts = self.get_counts(batch, rows)
+        return _PoolSource(self.stream_id.name, POOL_WIDTH * len(sizes), counts, members, sizes)

@@ -6,9 +6,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from harness import Array, Batch, Config, PluginKind, kernel
+from harness import Array, Batch, Config, PluginKind, Text, kernel
 
-from .._network.views import StreamId
+from .._network.streams import StreamId
+from .._network.views import Streams
 from .lexicon import Decisions, TreeNodes
 
 ROW_STOP_SLOT = 1  # in `DecisionTile.entries`
@@ -106,14 +107,27 @@ class SourceContext(NamedTuple):
 
     Attributes:
         batch: its texts have the lexicon.
-        streams, counted_streams: the views' keys in `batch.text`, and in the counted text.
+        streams: the views' results for `batch.text`.
     """
 
     batch: Batch
     config: Config
     priors: TreePriors
-    streams: dict[StreamId, Array]
-    counted_streams: dict[StreamId, Array]
+    streams: Streams
+
+
+class StreamIndex(Protocol):
+    """What the counted text says about one stream. Each kind of stream has such a class.
+
+    With `is_cross_fitted`, all of its batches have a fold to exclude, and otherwise none has.
+    """
+
+    def __init__(
+        self, text: Text, stream_id: StreamId, stream: Array, is_cross_fitted: bool
+    ) -> None: ...
+
+    def make_source(self, batch: Batch, stream: Array) -> TreeSource:
+        """`stream` is that of `batch.text`."""
 
 
 class SourceFactory(Protocol):

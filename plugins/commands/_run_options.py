@@ -28,8 +28,9 @@ seeds_option = click.option(
     show_default=True,
     help="How often to fit a gate whose training is random.",
 )
-
-
+full_option = click.option(
+    "--full", is_flag=True, help="Fit a network at the config's own size, not a small one."
+)
 corpus_option = click.option(
     "--corpus",
     metavar="PATH",

@@ -15,9 +15,16 @@ from harness import (
     print_result,
 )
 
+from .._ablation.verdicts import describe_quick_fits, format_row_name
 from .._storage.run_directory import resolve_output_directory
 from ..ablate import ablate
-from ._run_options import add_config_options, corpus_option, seeds_option, select_config
+from ._run_options import (
+    add_config_options,
+    corpus_option,
+    full_option,
+    seeds_option,
+    select_config,
+)
 
 
 def _format_ablation(record: dict[str, Any]) -> str:
@@ -29,7 +36,7 @@ def _format_ablation(record: dict[str, Any]) -> str:
         title += f", the mean of {len(record['seeds'])} seeds (s.d. {record['seed_deviation']:.4f})"
     rows = [
         [
-            row["name"],
+            format_row_name(row, valid_score["label"]),
             row["change"],
             "{delta:+.4f}".format(**row),
             "[{low:+.4f}, {high:+.4f}]".format(**row),
@@ -39,7 +46,8 @@ def _format_ablation(record: dict[str, Any]) -> str:
     ]
     interval_heading = "joint 95% interval" if len(rows) > 1 else "95% interval"
     header = ["feature or view", "change", "change in ppl", interval_heading, "verdict"]
-    return f"{name}: {title}\n\n{format_table(header, rows)}"
+    lines = [f"{name}: {title}", *describe_quick_fits(record), "", format_table(header, rows)]
+    return "\n".join(lines)
 
 
 @plugin("command")
@@ -50,6 +58,7 @@ def _format_ablation(record: dict[str, Any]) -> str:
 @click.option("--try", "only", metavar="NAME", multiple=True, help="Test only this one.")
 @click.option("--columns", is_flag=True, help="Also leave out each column of a group.")
 @seeds_option
+@full_option
 def run_ablation(
     config: str | None, corpus: list[str], out: str | None, as_json: bool, **options: Any
 ) -> None:

@@ -17,9 +17,10 @@ from harness import (
     print_result,
 )
 
+from .._ablation.verdicts import describe_quick_fits
 from .._storage.run_directory import resolve_output_directory
 from ..select import Step, select_features
-from ._run_options import corpus_option, force_option, seeds_option, select_config
+from ._run_options import corpus_option, force_option, full_option, seeds_option, select_config
 
 
 def _format_step(step: Step) -> str:
@@ -30,7 +31,8 @@ def _format_selection(record: dict[str, Any]) -> str:
     name = format_model_name(get_model_name(record, "gate"), record)
     summary = "validation perplexity from {initial_ppl:.4f} to {ppl:.4f}".format(**record)
     settings: dict[str, Any] = {key: record[key] for key in ("features", "views") if key in record}
-    return "\n".join([f"\n{name}: {summary}", format_settings(settings), *record["notes"]])
+    lines = [f"\n{name}: {summary}", *describe_quick_fits(record), format_settings(settings)]
+    return "\n".join([*lines, *record["notes"]])
 
 
 @plugin("command")
@@ -40,6 +42,7 @@ def _format_selection(record: dict[str, Any]) -> str:
 @overrides_option
 @click.option("--out", metavar="DIR", help="Store the steps and the chosen config here.")
 @seeds_option
+@full_option
 @force_option
 @json_option
 def run_selection(

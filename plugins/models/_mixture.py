@@ -39,10 +39,13 @@ from .._network.layers import (
     MAX_STORED_INPUT,
     Network,
     dequantize_inputs,
+    initialize_parameters,
     map_shards,
     pad_size,
 )
+from .._network.streams import StreamKind
 from .._network.training import TrainingPlan, make_training_settings, train_parameters
+from .._network.views import select_streams
 
 MIXTURE_SETTINGS = make_training_settings(hidden=[64, 64], epochs=3, rate=0.005)
 SHARD_SIZE = 512
@@ -177,8 +180,8 @@ class Mixture(NetworkGate):
 
     def get_sources(self, batch: Batch) -> list[CountSource]:
         """Return every source but the uniform one: n-grams, then views, then adaptive counts."""
-        counted_streams = self.views.compute_keys(batch.counts.text)
-        scored_streams = self.views.compute_keys(batch.text)
+        counted_streams = self.views.compute_streams(batch.counts.text)
+        scored_streams = select_streams(self.views.compute_streams(batch.text), StreamKind.KEYS)
         sources = make_ngram_sources(batch)
         for stream_id, symbols in scored_streams.items():
             make = partial(make_view_source, batch, stream_id, counted_streams[stream_id], symbols)
@@ -199,7 +202,9 @@ class Mixture(NetworkGate):
         for index, source in enumerate(sources, 1):
             target_counts, _ = gather_counts(source, source.find_candidate_entries(targets))
             counts[:, TARGET_COUNT, index] = target_counts[:, 0]
-        inputs = np.hstack([_encode_summaries(summaries), self.compute_position_inputs(batch)])
+        streams = self.views.compute_streams(batch.text)
+        position_inputs = self.compute_position_inputs(batch, streams)
+        inputs = np.hstack([_encode_summaries(summaries), position_inputs])
         padding = pad_size(inputs.shape[1]) - inputs.shape[1]
         return MixtureInputs(np.pad(inputs, [(0, 0), (0, padding)]), counts)
 
@@ -252,7 +257,7 @@ class Mixture(NetworkGate):
         inputs = sample.cache.get(Mixture.fit, collect, input_settings)  # shared between seeds
 
         plan = self.make_training_plan(training, SHARD_SIZE, SHARD_COUNT)
-        parameters = self.initialize_parameters(self._make_network(inputs))
+        parameters = initialize_parameters([self._make_network(inputs)], self.seed)
         compute_loss = partial(self.compute_mixture_loss, inputs)
         options = self.get_mixture_options()
         optimum = train_parameters(parameters, compute_loss, plan, options)

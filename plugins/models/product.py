@@ -31,6 +31,7 @@ from .._network.layers import (
     MAX_STORED_INPUT,
     Network,
     dequantize_inputs,
+    initialize_parameters,
     map_shards,
     pad_size,
 )
@@ -234,7 +235,7 @@ class ProductGate(Mixture):
             )
         candidates = self._collect_candidates(add_text_starts(training))
         plan = self.make_training_plan(training, SHARD_SIZE, SHARD_COUNT)
-        parameters = self.initialize_parameters(*self._make_networks(candidates))
+        parameters = initialize_parameters(self._make_networks(candidates), self.seed)
         compute_loss = partial(self.compute_product_loss, candidates)
         optimum = train_parameters(parameters, compute_loss, plan, self.options)
         self.state["product"] = optimum.point

@@ -13,8 +13,8 @@ def compute_content_keys(
 ) -> dict[str, tuple[Array, ...]]:
     layout = get_layout(text)
     tokens = text.tokens
-    is_content = text.is_target(tokens) & (text.lexicon.frequencies[tokens] < max_frequency)
-    is_function = text.is_target(tokens) & ~is_content
+    is_content = layout.is_target & (text.lexicon.frequencies[tokens] < max_frequency)
+    is_function = layout.is_target & ~is_content
     content = [layout.find_in_document(tokens, is_content, rank) for rank in (1, 2)]
     function = [layout.find_in_document(tokens, is_function, rank) for rank in (1, 2, 3)]
     last_class = text.lexicon.get_classes(CLASS_LEVEL)[tokens]

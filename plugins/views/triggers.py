@@ -18,8 +18,9 @@ def pool_recent_words(
     tokens = text.tokens
     classes = text.lexicon.get_classes(CLASS_LEVEL)[tokens]
     is_target = text.is_target(tokens)
-    is_content = is_target & (text.lexicon.frequencies[tokens] < max_content_frequency)
-    is_rare = is_target & (text.lexicon.frequencies[tokens] < max_rare_frequency)
+    frequencies = text.lexicon.frequencies[tokens]
+    is_content = is_target & (frequencies < max_content_frequency)
+    is_rare = is_target & (frequencies < max_rare_frequency)
     return {
         "recent": Pool(tokens, is_target, span=3, sizes=(2, 4)),
         "classes": Pool(classes, is_content, span=6, sizes=(2, 6)),

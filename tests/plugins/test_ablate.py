@@ -3,10 +3,12 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
-from helpers import MLP, TWO_FILES, write_feature, write_file
+from helpers import MLP, TREE, TWO_FILES, write_feature, write_file
 
+import harness
 from harness import plugin
 from harness.plugins._ablation.verdicts import SeedSpread, estimate_change, estimate_seed_spread
+from harness.plugins._tree.examples import Examples
 from harness.plugins.ablate import ablate
 
 NOISE = "return np.sin(contexts.tokens @ [1, 131, 17161] * 12.9898 + {seed}) * 43758.5 % 1"
@@ -99,3 +101,61 @@ def test_intervals_widen_with_the_number_of_rows():
     single, joint = (estimate_change(base, changed, SeedSpread(0, 1), count) for count in (1, 10))
     t_ratio = 2.940 / 2.010  # the two-sided 0.5% and 5% points of t with 49 degrees of freedom
     assert (joint.high - joint.low) / (single.high - single.low) == pytest.approx(t_ratio, rel=0.03)
+
+
+def test_masked_fits_equal_ordinary_fits_of_the_quick_config():
+    source = "import harness\n@harness.plugin('view')\ndef view(text): return text.tokens / 9"
+    write_file("plugins/value.py", source)
+    for name in ("first", "second"):  # their columns have one name
+        write_feature(
+            name, f"return {{'same': contexts.mass % {len(name)}, 'n{name}': contexts.types}}"
+        )
+    overrides = [
+        "model={gate='tree', depth=3, adaptive=true, features=['r', 'l'], views=['skips', 'topic']}",
+        "tree={ensemble=2, epochs=1}",
+    ]
+    names = ["r", "first", "second", "skips.2_3", "topic", "value", "word", "triggers", "match"]
+    quick = ablate("small.toml", overrides, names, seeds=2)
+    assert quick["quick"]["tree.ensemble"] == 1
+    assert quick["quick"]["tree.hidden"] == [32, 16]
+    overrides += [f"{key}={value}" for key, value in quick["quick"].items()]
+    full = ablate("small.toml", overrides, names, seeds=2, full=True)
+    assert full["quick"] == {}
+    assert quick["valid"] == pytest.approx(full["valid"])
+    assert quick["rows"] == [pytest.approx(row, abs=1e-5) for row in full["rows"]]
+
+
+def test_quick_fits_are_labelled_and_the_base_fits_are_reused(run_cli, monkeypatch):
+    seeds = []
+    train_network = Examples.train_network
+
+    def record_seed(self, options, seed):
+        seeds.append(seed)
+        return train_network(self, options, seed)
+
+    def try_view(*options):
+        seeds.clear()
+        arguments = ["--set=model.gate=tree", "--set=model.features=mine", "--try=match", *options]
+        return run_cli("ablate", "small.toml", *arguments).stdout
+
+    monkeypatch.setattr(Examples, "train_network", record_seed)
+    write_feature("mine", "import os\nreturn contexts.mass % int(os.environ['MODULUS'])")
+    monkeypatch.setenv("MODULUS", "2")
+    output = try_view()
+    assert "quick fits" in output
+    assert "match (adaptive)" in output
+    assert len(seeds) == 6
+    assert try_view() == output
+    assert len(seeds) == 3
+    monkeypatch.setenv("MODULUS", "3")
+    assert try_view() != output
+    assert len(seeds) == 6
+    assert "quick fits" not in try_view("--full", "--seeds=2")
+
+
+def test_static_model_is_made_adaptive_only_by_name():
+    def list_names(*overrides):
+        config = harness.read_config("small.toml", [*TREE, "fit.max_positions=500", *overrides])
+        return {row["name"] for row in ablate(config, seeds=2)["rows"]}
+
+    assert list_names("model.adaptive=true") - list_names() == {"match"}

@@ -46,3 +46,14 @@ def test_edited_config_is_not_replaced():
     write_file("out/selected.toml", "# edited")
     with pytest.raises(HarnessError, match="--force"):
         select_features("small.toml", out="out")
+
+
+@pytest.mark.slow
+def test_tree_gate_is_selected_with_quick_fits_and_written_at_full_size():
+    overrides = ["model={gate='tree', depth=1, views=[], features=[]}", "tree.epochs=1"]
+    record = select_features("small.toml", overrides, out="out", seeds=2)
+    assert record["quick"]["tree.hidden"] == [32, 16]
+    assert record["ppl"] < 0.9 * record["initial_ppl"]
+    assert not record["label"]
+    [result] = harness.run("out/selected.toml")
+    assert result["config"]["tree"]["hidden"] == [128, 32]

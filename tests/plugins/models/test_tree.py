@@ -20,11 +20,13 @@ from helpers import (
 )
 
 import harness
-from harness import Batch, HarnessError, Pool
+from harness import Batch, Candidates, HarnessError, Pool, Vectors
+from harness.plugins._network.layers import INPUT_SCALE
 from harness.plugins._tree.counts import COUNT_SCALE, ODDS_SCALE
-from harness.plugins._tree.encoder import BatchEncoder, attach_lexicon
+from harness.plugins._tree.encoder import BatchEncoder, TreeIndex
 from harness.plugins._tree.history import CONTEXT_TIME_CONSTANTS, SMALL_COUNT_FACTOR
-from harness.plugins._tree.lexicon import Lexicon
+from harness.plugins._tree.lexicon import build_lexicons
+from harness.plugins._tree.vectors import PRIOR_POSITIONS, WHITENING_DAMPING
 from harness.plugins.ablate import ablate
 from harness.plugins.explain import explain_prediction
 from harness.plugins.generate import generate
@@ -64,7 +66,7 @@ def test_inputs_match_direct_counting(seed):
     counted_positions = np.setdiff1d(text.find_target_positions(), positions).tolist()
 
     batch = Batch(counts, text, positions, 2, fold)
-    encoder = BatchEncoder(gate, batch, attach_lexicon(counts, lexicon))
+    encoder = BatchEncoder(TreeIndex(gate, counts, lexicon, is_cross_fitted=True), batch)
     decisions, _ = lexicon.list_path_decisions(text.tokens[positions])
     inputs = np.empty((len(decisions.nodes), encoder.width), np.int8)
     encoder.encode(slice(0, len(positions)), decisions, inputs)
@@ -122,25 +124,143 @@ def test_inputs_match_direct_counting(seed):
             assert actual["adaptive depth 1"][2:4] == pytest.approx(expected, abs=0.6)
 
 
+def encode_paths(language_model, batch):
+    """Yield the position, the tokens on each side, and the inputs of each decision."""
+    gate = language_model.get_model()
+    encoder = BatchEncoder(gate.list_trees(batch)[0], batch)
+    decisions, _ = gate.lexicon.list_path_decisions(batch.targets)
+    inputs = np.empty((len(decisions.nodes), encoder.width), np.int8)
+    encoder.encode(slice(0, len(batch)), decisions, inputs)
+    nodes = gate.lexicon.nodes
+    for position, node, row in zip(
+        batch.positions.repeat(np.diff(decisions.offsets)), decisions.nodes, inputs, strict=True
+    ):
+        left = gate.lexicon.leaf_tokens[nodes.starts[node] : nodes.splits[node]]
+        right = gate.lexicon.leaf_tokens[nodes.splits[node] : nodes.stops[node]]
+        yield position, (left, right), {name: row[part] for name, part in encoder.columns.items()}
+
+
+@pytest.mark.parametrize("time_constant", [0, 2])
+@pytest.mark.parametrize("has_fold", [False, True])
+def test_vector_and_candidate_inputs_match_their_definitions(time_constant, has_fold):
+    generator = np.random.default_rng(time_constant)
+    table = generator.normal(size=(9, 3))
+    documents = ["".join(generator.choice(list("aabbcdefgh"), length)) for length in (150, 90, 40)]
+
+    def compute_vectors(text):
+        vectors = np.zeros((len(text.tokens), 3))
+        for index in np.flatnonzero(text.tokens >= 0):
+            for age in range(max(1, 4 * time_constant)):
+                if text.tokens[index - age] < 0:
+                    break
+                vectors[index] += table[text.tokens[index - age]] * math.exp(-age / 2)
+            vectors[index] /= np.linalg.norm(vectors[index])
+        return vectors
+
+    def mine(text):
+        return {
+            "table": Vectors(table, time_constant),
+            "array": compute_vectors(text),
+            "same": Candidates(text.tokens, text.tokens / 4),
+        }
+
+    config = {"corpus": {"text": documents}, "model": {"views": [mine]}}
+    language_model = LanguageModel.fit(config, [item for item in TREE if "views" not in item])
+    text = language_model.counts.text
+    fold, positions = make_fold(text, 20, 3, 1)
+    targets = text.find_target_positions()
+    counted = np.setdiff1d(targets, positions) if has_fold else targets
+    vectors = np.roll(compute_vectors(text), 1, axis=0)
+    covariance = np.cov(vectors[targets].T, bias=True)
+    precision = np.linalg.inv(covariance + WHITENING_DAMPING * covariance.trace() / 3 * np.eye(3))
+    vectors -= vectors[targets].mean(axis=0)
+
+    batch = Batch(language_model.counts, text, positions, 2, fold if has_fold else None)
+    for position, sides, inputs in encode_paths(language_model, batch):
+        members = [vectors[counted[np.isin(text.tokens[counted], side)]] for side in sides]
+        node_mean = np.vstack(members).sum(axis=0) / max(1, sum(map(len, members)))
+        scores = []
+        for rows in members:
+            mean = (rows.sum(axis=0) + PRIOR_POSITIONS * node_mean) / (len(rows) + PRIOR_POSITIONS)
+            scores.append((vectors[position] - mean / 2) @ precision @ mean)
+        expected = INPUT_SCALE * np.arcsinh([*scores, scores[1] - scores[0]])
+        assert inputs["mine.table"] == pytest.approx(expected, abs=0.6)
+        assert inputs["mine.array"] == pytest.approx(expected, abs=0.6)
+
+        candidate = text.tokens[position - 1]
+        has_candidate = np.array([candidate in side for side in sides])
+        expected = INPUT_SCALE * np.append(has_candidate, has_candidate * candidate / 4)
+        assert inputs["mine.same"].tolist() == expected.tolist()
+
+
+def test_ensemble_averages_different_trees_with_one_network():
+    single, ensemble = (
+        fit_model(*TREE, TREE_VIEWS, "corpus.unit=word", f"tree.ensemble={count}")
+        for count in (1, 3)
+    )
+    gate = ensemble.get_model()
+    np.testing.assert_equal(gate.state["network"], single.get_model().state["network"])
+    assert len({lexicon.leaf_tokens.tobytes() for lexicon in gate.lexicons}) == 3
+    text = make_prose(300, 1)
+    distributions = []
+    for index in range(3):
+        member = type(gate)(gate.components)
+        member.state = gate.state | {
+            key: gate.state[key][index] for key in ("leaf_tokens", "splits")
+        }
+        single.components.models["gate"] = member
+        distributions.append(single.distributions(text))
+    ensemble.save("model.bin")
+    actual = LanguageModel.load("model.bin").distributions(text)
+    assert actual == pytest.approx(np.mean(distributions, axis=0))
+
+
+def test_match_view_copies_from_the_scored_text_and_is_labelled():
+    generator = np.random.default_rng(0)
+    phrases = ["".join(generator.choice(list("abcdefgh"), 25)) for _ in range(400)]
+    write_file("corpus.txt", "".join(phrase * 3 for phrase in phrases))
+    static = run_cell(*TREE)["heldout"]["gate"]
+    adaptive = run_cell(*TREE, "model.views=match", "tree.epochs=5", out="out")["heldout"]["gate"]
+    assert adaptive["ppl"] < 0.5 * static["ppl"]
+    assert (static["label"], adaptive["label"]) == ("", "adaptive")
+    assert LanguageModel.load("out").get_model().label == "adaptive"
+
+
+@pytest.mark.parametrize(
+    ("expression", "message"),
+    [
+        ("harness.Vectors(np.ones((2, 3)))", "a row for each"),
+        ("harness.Vectors(np.full((99, 3), np.nan))", "finite"),
+        ("harness.Vectors(np.ones((99, 3)), -1)", "time_constant"),
+        ("harness.Vectors(np.ones((99, 3)) * len(text.tokens))", "looks ahead"),
+        ("np.eye(99)[np.roll(text.tokens, -1)]", "looks ahead"),
+        ("harness.Candidates(np.roll(text.tokens, -1), np.ones(len(text.tokens)))", "looks ahead"),
+        ("harness.Candidates(text.tokens, 1.0)", "one for each token"),
+    ],
+)
+def test_invalid_vectors_and_candidates_are_refused(expression, message):
+    source = "import numpy as np, harness\n@harness.plugin('view')\ndef view(text): return "
+    write_file("plugins/mine.py", source + expression)
+    with pytest.raises(HarnessError, match=f"mine.*{message}"):
+        run_cell(*TREE, "model.views=mine")
+
+
 def test_no_lexicon_sees_validation_text_or_the_text_that_it_predicts(monkeypatch):
     exclusions = {}
     encoded_folds = []
-    build_lexicon = Lexicon.build
     make_encoder = BatchEncoder.__init__
 
-    def record_lexicon(text, folds, *options):
-        lexicon = build_lexicon(text, folds, *options)
-        exclusions[lexicon.splits.tobytes(), id(lexicon.leaf_tokens)] = set(map(id, folds))
-        return lexicon
+    def record_lexicons(text, folds, *options):
+        [lexicon] = build_lexicons(text, folds, *options)
+        exclusions[lexicon] = set(map(id, folds))
+        return [lexicon]
 
-    def record_encoder(self, gate, batch, counts):
-        if batch.fold:
-            lexicon = counts.text.lexicon
-            key = (lexicon.splits.tobytes(), id(lexicon.leaf_tokens))
-            encoded_folds.append((id(batch.fold), exclusions[key]))
-        make_encoder(self, gate, batch, counts)
+    def record_encoder(self, tree, batch):
+        if batch.fold and tree.lexicon in exclusions:
+            encoded_folds.append((id(batch.fold), exclusions[tree.lexicon]))
+        make_encoder(self, tree, batch)
 
-    monkeypatch.setattr(Lexicon, "build", record_lexicon)
+    monkeypatch.setattr("harness.plugins._tree.examples.build_lexicons", record_lexicons)
     monkeypatch.setattr(BatchEncoder, "__init__", record_encoder)
     run_cell(*TREE)
     assert len({fold for fold, _ in encoded_folds}) == 20
@@ -193,7 +313,7 @@ def test_pool_that_looks_ahead_is_refused():
         run_cell(*TREE, "model.views=mine")
 
 
-@pytest.mark.parametrize("view", ["word_classes", pool])
+@pytest.mark.parametrize("view", ["word_classes", pool, "topic", "match"])
 def test_other_gates_refuse_classes_and_pools(view):
     with pytest.raises(HarnessError, match=r'needs model\.gate = "tree"'):
         harness.run({"corpus": {"path": "corpus.txt"}, "model": {"views": [view]}}, MLP)

@@ -1,8 +1,11 @@
 """The views that read the tree gate's lexicon, or look across sentences."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
+import pytest
+from helpers import make_random_text
 
 from harness import VIEW, Registry, Vocabulary
 from harness.plugins._tree.lexicon import Lexicon
@@ -58,3 +61,25 @@ def test_triggers_pool_words_by_frequency():
     assert members["recent"] == [DOG, DOG, DOG, END, THE, CAT, END, A, END]
     assert members["content"] == [DOG, DOG, DOG, CAT]
     assert members["rare"] == [CAT]
+
+
+def test_phrases_pool_pairs_and_function_words():
+    pools, index = compute_view("phrases")
+    assert pools["recent"].keys[index] == A * len(LEXICON.frequencies) + END
+    assert pools["content"].is_member.sum() == 3  # a missing token is no more frequent than "dog"
+    function_pool = pools["function_words"]
+    assert set(function_pool.keys[function_pool.is_member]) == {THE, A, DOG, END}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_match_proposes_the_token_after_an_earlier_occurrence(seed):
+    text = make_random_text(np.random.default_rng(seed), 4, 200)
+    candidates = Registry().load(VIEW, "match").value(text, min_lengths=[3])["3"]
+    for start, stop in itertools.pairwise([*text.document_starts, len(text.tokens) - 1]):
+        for index in range(start + 1, stop):
+            prefix = bytes(text.tokens[start + 1 : index + 1].tolist())
+            length = round(np.expm1(candidates.strengths[index]))
+            has_match = len(prefix) > 3 and prefix[-3:] in prefix[:-1]
+            assert (candidates.tokens[index] >= 0) == (length >= 3) == has_match
+            if has_match:
+                assert prefix[-length:] + bytes([candidates.tokens[index]]) in prefix

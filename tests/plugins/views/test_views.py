@@ -21,7 +21,7 @@ from helpers import (
 
 from harness import HarnessError, Registry, Vocabulary
 from harness.plugins._network.views import ViewSet
-from harness.plugins._tree.lexicon import Lexicon
+from harness.plugins._tree.lexicon import build_lexicons
 from harness.plugins.model import LanguageModel
 
 DOCUMENTS = [make_prose(1_500), "A1 b2, THE Cat's\n\nthe cat 1999! " + make_prose(500, 1)]
@@ -186,7 +186,7 @@ def test_real_values_are_inputs_of_the_network(gate):
         ("text.tokens[1:]", "one for each token"),
         ("np.roll(text.tokens, -1) / 2", "looks ahead"),
         ("text.tokens / 0.0", "NaN or infinite"),
-        ("text.tokens, text.tokens / 2", "in a tuple only integers"),
+        ("text.tokens, text.tokens / 2", "a key must be .* integers"),
         ("1 / 0", "ZeroDivision"),
     ],
 )
@@ -203,8 +203,35 @@ def test_invalid_view_is_reported_by_file(expression, message):
 def test_copy_of_a_shipped_view_works_unchanged(path):
     write_file("plugins/copied.py", path.read_text("utf-8"))
     text = make_word_text(0)
-    text = replace(text, lexicon=Lexicon.build(text, clusters=False))
+    text = replace(text, lexicon=build_lexicons(text, clusters=False)[0])
     original, copied = (ViewSet([name], Registry(), {}) for name in (path.stem, "copied"))
     expected = list(original.compute_streams(text).values())
     np.testing.assert_equal(list(copied.compute_streams(text).values()), expected)
     assert "._" not in path.read_text("utf-8")
+
+
+@pytest.mark.parametrize("unit", ["char", "word"])
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("plugins/views/*.py")), ids=lambda path: path.stem
+)
+def test_needed_suffix_gives_the_same_streams_for_any_continuation(path, unit):
+    generator = random.Random(0)
+    lines = [
+        make_prose(generator.choice([9, 40, 700]), seed).replace("\n", " ") for seed in range(40)
+    ]
+    lines = [
+        generator.choice(["", "", "", "\n", "... !\n"]) + line for line in ["x " * 150, *lines]
+    ]
+    prose = "\n".join(lines)
+    symbols = sorted({"\n", *(prose if unit == "char" else prose.split())})
+    text = Vocabulary(unit, symbols, is_open=True).encode([prose])
+    text = replace(text, lexicon=build_lexicons(text)[0])
+    views = ViewSet([path.stem], Registry(), {})
+    expected = views.compute_streams(text)
+    starts = []
+    for length in range(150, len(text.tokens), len(text.tokens) // 12):
+        starts.append(length + 2 - views.count_needed_tokens(text.take_prefix(length)))
+        later = slice(length - 1 - len(text.tokens), None)
+        for stream_id, stream in views.compute_streams(text.take_suffix(starts[-1])).items():
+            np.testing.assert_equal(stream[later], expected[stream_id][later])
+    assert (max(starts) > 1) == (path.stem != "match")
