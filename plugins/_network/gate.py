@@ -105,7 +105,7 @@ class NetworkGate(Model):
 
     def compute_position_inputs(self, batch: Batch, streams: Streams) -> Array:
         """Return int8 [n, k]: the feature columns at each depth, and the values in `streams`."""
-        parts = []
+        parts: list[Array] = []
         if columns := list(self.components.features.compute_columns(batch).values()):
             row_count = batch.table.row_count
             row_inputs = np.zeros((row_count + 1, len(columns)), np.int8)  # 0 for rows 0 and -1

@@ -88,7 +88,7 @@ def _are_streams_equal(stream_id: StreamId, first: Array, second: Array, part: s
     if stream_id.kind is not StreamKind.TABLE:
         first = first[part]
         second = second[part]
-    if first is second or np.array_equal(first, second):
+    if first is second or np.array_equal(first, second, equal_nan=True):
         return True
     is_real = first.dtype.kind == "f" and first.shape == second.shape
     return is_real and np.allclose(first, second, rtol=VALUE_TOLERANCE, atol=VALUE_TOLERANCE)

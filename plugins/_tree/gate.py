@@ -93,8 +93,9 @@ class TreeGate(NetworkGate):
             trees = [TreeIndex(self, batch.counts, item, is_cross_fitted) for item in self.lexicons]
             return trees, iter(trees)
 
-        version = (batch.counts, is_cross_fitted)
-        trees, pending_trees = self.cache.get(TreeGate.list_trees, create_trees, version)
+        key = (TreeGate.list_trees, batch.depth)  # the next cell of a grid frees this one's trees
+        version = (self.cache, is_cross_fitted)
+        trees, pending_trees = batch.counts.cache.get(key, create_trees, version)
         for tree in pending_trees:
             tree.get_stream_indexes()
         return trees

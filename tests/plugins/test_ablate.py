@@ -111,7 +111,7 @@ def test_masked_fits_equal_ordinary_fits_of_the_quick_config():
             name, f"return {{'same': contexts.mass % {len(name)}, 'n{name}': contexts.types}}"
         )
     overrides = [
-        "model={gate='tree', depth=3, adaptive=true, features=['r', 'l'], views=['skips', 'topic']}",
+        "model={gate='tree', depth=3, adaptive=true, features=['r','l'], views=['skips','topic']}",
         "tree={ensemble=2, epochs=1}",
     ]
     names = ["r", "first", "second", "skips.2_3", "topic", "value", "word", "triggers", "match"]

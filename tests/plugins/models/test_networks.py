@@ -54,11 +54,11 @@ def test_gradient_matches_finite_differences(name):
         compute_loss = partial(model.compute_product_loss, model.build_candidates(batch))
     elif name == "network":
         training = TrainingData(language_model.counts, [batch], [])
-        examples, _ = fit_model(*TREE).get_model().collect_examples(training)
-        network = examples.make_network(model.options["hidden"])
+        decisions, _ = fit_model(*TREE).get_model().collect_examples(training)
+        network = decisions.make_network(model.options["hidden"])
 
         def compute_loss(*arguments):
-            return -examples.compute_log_probs(network, *arguments).sum(dtype=float)
+            return -decisions.compute_log_probs(network, *arguments).sum(dtype=float)
     else:
         compute_loss = partial(model.compute_mixture_loss, model.compute_inputs(batch))
     noise = np.random.default_rng(0).normal(0, 0.1, len(model.state[name]))

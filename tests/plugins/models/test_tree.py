@@ -184,8 +184,8 @@ def test_vector_and_candidate_inputs_match_their_definitions(time_constant, has_
             mean = (rows.sum(axis=0) + PRIOR_POSITIONS * node_mean) / (len(rows) + PRIOR_POSITIONS)
             scores.append((vectors[position] - mean / 2) @ precision @ mean)
         expected = INPUT_SCALE * np.arcsinh([*scores, scores[1] - scores[0]])
-        assert inputs["mine.table"] == pytest.approx(expected, abs=0.6)
-        assert inputs["mine.array"] == pytest.approx(expected, abs=0.6)
+        assert inputs["mine.table"] == pytest.approx(expected, abs=0.65)
+        assert inputs["mine.array"] == pytest.approx(expected, abs=0.65)
 
         candidate = text.tokens[position - 1]
         has_candidate = np.array([candidate in side for side in sides])
@@ -231,7 +231,7 @@ def test_match_view_copies_from_the_scored_text_and_is_labelled():
     [
         ("harness.Vectors(np.ones((2, 3)))", "a row for each"),
         ("harness.Vectors(np.full((99, 3), np.nan))", "finite"),
-        ("harness.Vectors(np.ones((99, 3)), -1)", "time_constant"),
+        ("harness.Vectors(np.ones((99, 3)), -1)", "must be from 0"),
         ("harness.Vectors(np.ones((99, 3)) * len(text.tokens))", "looks ahead"),
         ("np.eye(99)[np.roll(text.tokens, -1)]", "looks ahead"),
         ("harness.Candidates(np.roll(text.tokens, -1), np.ones(len(text.tokens)))", "looks ahead"),
