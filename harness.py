@@ -810,8 +810,9 @@ class Corpus(NamedTuple):
         unseen_symbols: the validation and held-out symbols that are not in the vocabulary.
         reader_hashes: identify the plugins and the unit options that read the files.
         scored_documents: the source of `valid` and `heldout`, by those names.
-        min_count: how often train has each symbol of the vocabulary, or 0 if that is no condition.
+        min_count: how often train must have a symbol for it to be known; for all ids, or for each.
         heldout_range_count: from how many ranges of the text `heldout` is; 0 for its own files.
+        train_ids: the source of each of `train.document_starts`.
         copies: [n, 3] short, ascending ranges of train that repeat earlier text: the start, the
             stop, and the start of that text.
         heldout_overlap: the share of held-out tokens in long matches with train, if measured.
@@ -826,8 +827,9 @@ class Corpus(NamedTuple):
     unseen_symbols: list[Any]
     reader_hashes: list[str]
     scored_documents: dict[str, list[Document]]
-    min_count: int
+    min_count: int | Array
     heldout_range_count: int
+    train_ids: list[DocumentId]
     copies: Array = np.empty((0, 3), np.int64)
     heldout_overlap: float | None = None
 
@@ -2326,6 +2328,10 @@ class Model(ABC):
         """Return further fields for `explain`, about `token` at the only position of `batch`."""
         return {}
 
+    def extend_corpus(self, corpus: Corpus) -> Corpus:
+        """Return `corpus` with any further symbols that this model needs."""
+        return corpus
+
     def build_lexicon(self, text: Text) -> Any:
         """Return the `Text.lexicon` that this model would learn from `text`, if any."""
         return None
@@ -2396,41 +2402,25 @@ def _compute_chain_log_probs(
     return log_probs
 
 
-@borrowing_kernel
-def fill_chain_distribution(
-    weights: BackoffWeights,
-    offsets: Array,
-    tokens: Array,
-    backoff_rows: Array,
-    row: int,
-    distribution: Array,
-) -> None:
-    """Evaluate the recurrence of `BackoffWeights` for every token, from the longest context, `row`.
-
-    offsets, tokens: the fields of a `CsrCounts`. backoff_rows: [row_count].
-    distribution: [vocab_size] output.
-    """
-    distribution[:] = 0
-    remaining_mass = 1.0
-    while row:
-        for entry in range(max(0, offsets[row]), offsets[row + 1]):
-            distribution[np.uint32(tokens[entry])] += remaining_mass * weights.direct[entry]
-        remaining_mass *= weights.backoff[row]
-        row = backoff_rows[row]
-    for token in range(len(distribution)):
-        distribution[token] += remaining_mass * weights.root[token]
-
-
 @kernel
 def _compute_chain_distributions(
     weights: BackoffWeights, csr: CsrCounts, backoff_rows: Array, rows: Array
 ) -> Array:
-    """Return [n, vocab_size]: `fill_chain_distribution` for each of `rows` [n]."""
-    distributions = np.empty((len(rows), len(weights.root)))
+    """Return [n, vocab_size]: the recurrence of `BackoffWeights` for every token.
+
+    backoff_rows: [row_count]. rows: [n] the longest context of each position.
+    """
+    distributions = np.zeros((len(rows), len(weights.root)))
     for i, row in enumerate(rows):
-        fill_chain_distribution(
-            weights, csr.offsets, csr.tokens, backoff_rows, row, distributions[i]
-        )
+        remaining_mass = 1.0
+        while row:
+            for entry in range(max(0, csr.offsets[row]), csr.offsets[row + 1]):
+                index = np.uint32(csr.tokens[entry])
+                distributions[i, index] += remaining_mass * weights.direct[entry]
+            remaining_mass *= weights.backoff[row]
+            row = backoff_rows[row]
+        for token in range(len(weights.root)):
+            distributions[i, token] += remaining_mass * weights.root[token]
     return distributions
 
 
@@ -2915,7 +2905,9 @@ def _subsample_positions(positions: Array, count: int) -> Array:
     return np.sort(positions[np.argsort(index_in_section, stable=True)[:count]])
 
 
-def _mask_unseen_tokens(excerpt: Text, counts: IndexedCorpus, fold: Fold, min_count: int) -> Text:
+def _mask_unseen_tokens(
+    excerpt: Text, counts: IndexedCorpus, fold: Fold, min_count: int | Array
+) -> Text:
     """Make a token unknown if the text outside `fold` has fewer than `min_count` of it."""
     vocabulary = excerpt.vocabulary
     root, _ = counts.counter.get_roots(estimate_smoothed_root)
@@ -2923,7 +2915,7 @@ def _mask_unseen_tokens(excerpt: Text, counts: IndexedCorpus, fold: Fold, min_co
     id_count = vocabulary.size + 2  # the last two are the sentence start and BOUNDARY
     outside_counts = np.bincount(root.csr.tokens, root.csr.counts, id_count)
     outside_counts -= np.bincount(excluded_tokens[excluded_tokens >= 0], minlength=id_count)
-    is_unknown = excerpt.is_target(excerpt.tokens) & (outside_counts[excerpt.tokens] < min_count)
+    is_unknown = excerpt.is_target(excerpt.tokens) & (outside_counts < min_count)[excerpt.tokens]
     return replace(excerpt, tokens=np.where(is_unknown, vocabulary.unknown_id, excerpt.tokens))
 
 
@@ -2957,7 +2949,7 @@ class Experiment:
         stride = math.ceil(np.diff(fold.ranges).sum() / max(_MAX_EXCERPT_LENGTH, 2 * max_positions))
         fold = fold._replace(ranges=fold.ranges[::stride])
         excerpt = counts.text.take_excerpt(fold.list_indices())
-        if self.corpus.min_count:
+        if np.any(self.corpus.min_count):
             excerpt = _mask_unseen_tokens(excerpt, counts, fold, self.corpus.min_count)
         positions = excerpt.find_target_positions()
         if len(positions) > max_positions:
@@ -4256,9 +4248,11 @@ def _normalize_tables(config: Config, directory: Path, schema: Schema) -> Config
         if table == "grid":
             _normalize_grid(entries, directory, schema)
             continue
-        for name, setting in schema.get(table, {}).items():
-            if setting.kind in (Path, PathOrName) and name in entries:
-                entries[name] = _make_absolute(entries[name], directory, setting.kind)
+        kinds = {name: setting.kind for name, setting in schema.get(table, {}).items()}
+        kinds |= dict.fromkeys(read_plugin_defaults("input_keys").get(table, []), Path)
+        for name, kind in kinds.items():
+            if kind in (Path, PathOrName) and name in entries:
+                entries[name] = _make_absolute(entries[name], directory, kind)
     return config
 
 
@@ -4737,7 +4731,8 @@ def read_corpus(corpus_config: Config, split: Config) -> Corpus:
     reader = load_extension(CorpusReader)(unit, corpus_config, registry)
     parts, duplicate_names = reader.read_parts(split)
     coded = {name: unit.encode_documents(list(part.values())) for name, part in parts.items()}
-    del parts["train"]
+    train_starts = coded["train"].list_document_starts().tolist()
+    id_by_start = dict(zip(train_starts, parts.pop("train"), strict=False))  # the last one wins
 
     symbols, is_open = unit.select_symbols(list(coded.values()), corpus_config)
     corpus_name = format_names(list(reader.checksums))
@@ -4767,6 +4762,7 @@ def read_corpus(corpus_config: Config, split: Config) -> Corpus:
         scored_documents={name: list(part.values()) for name, part in parts.items()},
         min_count=corpus_config.get("min_count", 1) if is_open and is_learned else 0,
         heldout_range_count=count_heldout_ranges(corpus_config, split),
+        train_ids=list(id_by_start.values()),
     )
     corpus = reader.match_with_train(corpus, parts)
     files = "1 file" if len(reader.checksums) == 1 else f"{len(reader.checksums)} files"
@@ -4777,11 +4773,16 @@ def read_corpus(corpus_config: Config, split: Config) -> Corpus:
 # ---- Cells ---------------------------------------------------------------------------------------
 
 
+def add_further_models(components: RunComponents) -> None:
+    """Its extension adds the models that other tables than `[model]` ask for."""
+
+
 class RunComponents:
     """The plugins and the models that a resolved config specifies. The models start unfitted.
 
     Attributes:
-        models: by role, which is "gate" or the name of a baseline.
+        models: by role, which is "gate" or the name of a baseline. The first is the main one.
+        model_names: the plugin of each role, in the order of their fits.
         counts: the text that the models were fitted on, once they are.
     """
 
@@ -4806,6 +4807,7 @@ class RunComponents:
             with self.wrap_model_errors(role):
                 self.models[role] = model_type(self)
         self._require_supported_keys()
+        load_extension(add_further_models)(self)
 
         self.outputs = [self.registry.load(OUTPUT, name) for name in config["output"]["save"]]
         self.recipe: type[Experiment] = Experiment
@@ -4837,13 +4839,17 @@ class RunComponents:
         loaded = self.registry.loaded.get(f"{MODEL.name} {self.model_names.get(role)}")
         return loaded.wrap_plugin_errors() if loaded else nullcontext()
 
+    def read_corpus(self) -> Corpus:
+        corpus = read_corpus(self.config["corpus"], self.config["split"])
+        return next(iter(self.models.values())).extend_corpus(corpus)
+
     @limit_blas_threads
     def fit_models(self, experiment: Experiment, training: TrainingData | None = None) -> None:
         training = training or experiment.prepare_training(self.depth, self.config["fit"])
         self.counts = training.counts
-        for role, model in self.models.items():
+        for role in self.model_names:
             with self.wrap_model_errors(role):
-                experiment.fit_model(model, training)
+                experiment.fit_model(self.models[role], training)
 
     def compute_log_probs(self, batch: Batch) -> dict[str, Array]:
         log_probs = {}
@@ -4981,8 +4987,18 @@ def log_shadowing_files(shadowing_files: Mapping[str, str]) -> None:
         log.log(NOTICE, "%s replaces the shipped %s", path, key)
 
 
+def list_further_inputs(config: Config) -> list[str]:
+    """Return the files that a model's table names, and from which it extends the corpus."""
+    return [
+        path
+        for table, keys in read_plugin_defaults("input_keys").items()
+        for key in keys
+        for path in config.get(table, {}).get(key, [])
+    ]
+
+
 def identify_corpus(config: Config) -> str:
-    return json.dumps([config["corpus"], config["split"]])
+    return json.dumps([config["corpus"], config["split"], list_further_inputs(config)])
 
 
 def _log_notes(results: list[dict[str, Any]]) -> None:
@@ -5030,9 +5046,8 @@ class GridRunner:
         log_shadowing_files(shadowing_files)
 
         for indices in group_by(pending, lambda i: identify_corpus(cells[i].config)).values():
-            config = cells[indices[0]].config
             try:
-                shared_corpus = corpus or read_corpus(config["corpus"], config["split"])
+                shared_corpus = corpus or pending[indices[0]].read_corpus()
             except InvalidCombinationError as error:
                 outcomes |= dict.fromkeys(indices, CellOutcome.from_error(error))
                 continue

@@ -16,7 +16,7 @@ import click
 
 from harness import ROOT
 
-from . import corpora, features, pipeline, programs, records, verdicts
+from . import corpora, features, inputs, pipeline, programs, records, verdicts
 from .kenlm_peer import prepare_kenlm
 from .timing import (
     HARNESS,
@@ -34,6 +34,8 @@ PARTS = [
     "headline",
     "pipeline",
     "pruning",
+    "arpa",
+    "search",
     "scaling",
     "billion",
     "sae",
@@ -107,6 +109,15 @@ class BenchmarkSuite:
 
     def measure_pruning(self) -> Iterator[list[Row]]:
         yield list(pipeline.compare_pruning(self.data_directory))
+
+    def measure_arpa(self) -> Iterator[list[Row]]:
+        yield list(inputs.compare_arpa_loading(self.gcide, self.repeats))
+
+    def measure_search(self) -> Iterator[list[Row]]:
+        if "INFINI_GRAM_PYTHON" not in os.environ:
+            raise click.UsageError("set INFINI_GRAM_PYTHON to a Python that has infini-gram")
+        peer_python = Path(os.environ["INFINI_GRAM_PYTHON"])
+        yield list(inputs.compare_search(self.gcide, peer_python, self.repeats))
 
     def measure_scaling(self) -> Iterator[list[Row]]:
         size = len(self.gcide) // 10

@@ -90,7 +90,7 @@ def _load_catalog(
         if int(catalog.tokens.max(initial=0)) >= vocab_size:
             raise HarnessError(f"{path} has token ids beyond the corpus's {vocab_size} symbols")
         return catalog
-    train = language_model.fitted.train
+    train = language_model.require_train("a catalog")
     if train.vocabulary.is_open and (train.tokens == train.vocabulary.unknown_id).any():
         raise HarnessError("train contains the unknown token, which a catalog cannot represent")
     trainer_ids = np.array([trainer.vocabulary.ids[item] for item in train.vocabulary.symbols])
@@ -155,7 +155,7 @@ def export_agts(
     previous_paths = [*paths, directory / CATALOG_FILE]
     guard.require_deletable(previous_paths)
     selected_model = language_model.get_model(model)
-    if selected_model.history_length:
+    if selected_model.label == "adaptive" or selected_model.history_length:
         raise HarnessError("an adaptive model's predictions depend on more than a substring")
 
     trainer = _build_trainer_vocabulary(language_model)

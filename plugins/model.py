@@ -23,13 +23,12 @@ from harness import (
     Setting,
     Text,
     cache_per_owner,
-    format_settings,
     is_stream,
+    list_further_inputs,
     load_cells,
     log_shadowing_files,
     make_unknown_name_error,
     once_property,
-    read_corpus,
     require_memory,
 )
 
@@ -37,12 +36,14 @@ from ._inference.inputs import convert_document, convert_documents, encode_indep
 from ._inference.top_k import list_top_k
 from ._reading.documents import DocumentReader
 from ._reading.files import find_files, list_corpus_patterns
+from ._storage.array_file import is_array_file
 from ._storage.guard import OutputGuard
-from ._storage.model_file import MODEL_FILE_NAME, FittedModel, ModelFile, write_model
-from ._storage.run_store import read_run
+from ._storage.model_file import FittedModel, ModelFile, locate_model_file, write_model
+lazy from ._arpa.model import load_arpa
 lazy from ._inference.automaton import BackoffAutomaton, build_automaton
 lazy from ._inference.backends import Backend, State, make_backend, map_batches, prefers_automaton
 lazy from ._inference.context_cache import append_target, make_cached_batch
+lazy from ._inference.search import TextSearch
 lazy from ._scoring.byte_costs import ByteMeter
 
 BACKENDS = ("auto", "automaton", "trie")
@@ -59,27 +60,6 @@ class _BackendTable(dict[str | None, "Backend"]):
     def __missing__(self, model: str | None) -> Backend:
         self[model] = cast(Any, self._get_backend())(model)
         return self[model]
-
-
-def _locate_model_file(path: Path) -> Path:
-    """Return `path`, or the only model in the cell or run directory `path`."""
-    if path.is_dir() and (path / MODEL_FILE_NAME).exists():
-        return path / MODEL_FILE_NAME
-    if path.is_dir():
-        run = read_run(path, "run")
-        settings_by_path = {
-            run.get_cell_directory(cell) / MODEL_FILE_NAME: format_settings(cell["varied"])
-            for cell in run.record["cells"]
-        }
-        if len(settings_by_path) != 1:
-            listing = "".join(f"\n  {file}  {text}" for file, text in settings_by_path.items())
-            raise HarnessError(f"{path} has {len(settings_by_path)} cells; name one:{listing}")
-        [path] = settings_by_path
-    if not path.exists():
-        raise HarnessError(
-            f'there is no saved model at {path}: a run saves one if output.save includes "model"'
-        )
-    return path
 
 
 class LanguageModel:
@@ -112,7 +92,7 @@ class LanguageModel:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as `multiprocessing` makes, verifies its plugins and builds its backends."""
-        derived_names = ("fitted", "byte_meter", "_backends")
+        derived_names = ("fitted", "byte_meter", "search", "_backends")
         return {name: value for name, value in vars(self).items() if name not in derived_names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -129,7 +109,7 @@ class LanguageModel:
             raise HarnessError("a model is one cell, and this config has a grid: set 'grid={}'")
         components = RunComponents(cell.config)
         log_shadowing_files(components.registry.shadowing_files)
-        corpus = read_corpus(cell.config["corpus"], cell.config["split"])
+        corpus = components.read_corpus()
         experiment = components.recipe(corpus, components.depth)
         components.fit_models(experiment)
         source_path = None if isinstance(config, dict) else Path(config).absolute()
@@ -141,8 +121,11 @@ class LanguageModel:
     def load(
         cls, path: str | Path, plugin_directories: Iterable[str | Path] = (), backend: str = "auto"
     ) -> Self:
-        """Read a model file, or the one in a run directory. It is verified on first use."""
-        file = ModelFile(_locate_model_file(Path(path)), plugin_directories)
+        """Read an ARPA file, a model file or a run's one model, which is verified on first use."""
+        path = locate_model_file(Path(path))
+        if not is_array_file(path):
+            return cls(load_arpa(path), path.absolute(), backend=backend)
+        file = ModelFile(path, plugin_directories)
         language_model = cls(file.model, file.path.absolute(), file, backend)
         if file.edited_plugins:
             language_model.get_model()  # verifies the file now
@@ -153,6 +136,7 @@ class LanguageModel:
         self.components.registry.require_plugin_files("saving a model")
         names = [automata] if isinstance(automata, str) else automata
         roles = [self.get_role(name) for name in names]
+        roles = [role for role in roles if not hasattr(self.get_model(role), "automaton")]
         with self.make_output_guard("saved model", force).open(Path(path)) as file:
             write_model(file, self.fitted, {role: self._get_automaton(role) for role in roles})
 
@@ -170,8 +154,27 @@ class LanguageModel:
     def byte_meter(self) -> ByteMeter:
         return ByteMeter(self.counts, self.fitted.omitted_symbols)
 
+    @once_property
+    def search(self) -> TextSearch:
+        self.require_train("a search")
+        return TextSearch(self.fitted)
+
+    def require_train(self, purpose: str) -> Text:
+        if self.components.model_names.get("gate") == "arpa":
+            raise HarnessError(f"{purpose} needs the training text, which an ARPA file lacks")
+        return self.fitted.train
+
+    def count_phrase(self, phrase: Any) -> int:
+        """Return how often the tokens of `phrase` occur in the counted text, overlaps included."""
+        return len(self.search.find_starts(convert_document(phrase, self.vocabulary))[0])
+
+    def find_phrase(self, phrase: Any, limit: int = 10) -> list[dict[str, Any]]:
+        """Return the first `limit` occurrences, as the `matches` of `harness find --json`."""
+        Setting(int, low=0).check("limit", limit)
+        return self.search.list_matches(convert_document(phrase, self.vocabulary), limit)
+
     def get_role(self, model: str | None = None) -> str:
-        """Return `model`, or by default "gate", or the first baseline if there is no gate."""
+        """Return `model`, or by default the first: the mixture, the gate, or a baseline."""
         roles = self.components.models
         if model and model not in roles:
             raise make_unknown_name_error("model", model, roles)
@@ -198,6 +201,7 @@ class LanguageModel:
     def make_output_guard(self, kind: str, force: bool, *other_inputs: Path) -> OutputGuard:
         """Return a guard that protects the model's own file or config, and its corpus files."""
         inputs = [*other_inputs, *filter(None, [self._source_path])]
+        inputs += map(Path, list_further_inputs(self.components.config))
         corpus_config = self.components.config["corpus"]
         inputs += [Path(corpus_config[key]) for key in FILE_KEYS if key in corpus_config]
         for pattern in list_corpus_patterns(corpus_config):
@@ -210,7 +214,7 @@ class LanguageModel:
         config = self.components.config
         if any(map(is_stream, list_corpus_patterns(config["corpus"]))):
             raise HarnessError("the corpus was a stream, which cannot be read again")
-        corpus = read_corpus(config["corpus"], config["split"])
+        corpus = self.components.read_corpus()
         has_same_tokens = np.array_equal(corpus.train.tokens, self.fitted.train.tokens)
         if corpus.train.vocabulary.symbols != self.vocabulary.symbols or not has_same_tokens:
             raise HarnessError("the corpus has changed since the model was fitted")
@@ -314,7 +318,7 @@ class LanguageModel:
         if model in self._backends:
             return self._backends[model]
         role = self.get_role(model)
-        uses_automaton = self.backend == "automaton"
+        uses_automaton = self.backend == "automaton" or hasattr(self.get_model(role), "automaton")
         if self.backend == "auto" and self.get_model(role).get_chain():
             is_stored = self.file is not None and role in self.file.automata
             uses_automaton = is_stored or prefers_automaton(self.counts, self.depth, job_size)
@@ -327,6 +331,8 @@ class LanguageModel:
 
     @cache_per_owner
     def _get_automaton(self, role: str) -> BackoffAutomaton:
+        if automaton := getattr(self.get_model(role), "automaton", None):  # that of an ARPA file
+            return automaton
         chain = self.require_chain(role, "an automaton")
         stored_automata = self.file.automata if self.file else {}
         return stored_automata.get(role) or build_automaton(self.counts, chain)

@@ -26,7 +26,7 @@ def _list_part_files(directory: Path, part_name: str) -> tuple[Path, Path]:
 def _collect_texts(language_model: LanguageModel) -> dict[str, list[Text]]:
     """Return the texts of each part. Held-out text is included if the corpus is still available."""
     counted_text = language_model.counts.text
-    train = language_model.fitted.train
+    train = language_model.require_train("a prior")
     texts = {"train": [counted_text]}
     if counted_text.target_count < train.target_count:  # the recipe counted only a prefix
         texts["train"].append(train.take_suffix(len(counted_text.tokens) - 1))

@@ -46,6 +46,7 @@ RECORD_FIELD_TYPES = {
     "bits_per_byte": float,
     "byte_count": int,
 }
+OVERLAP_FIELD_TYPES = {"longest_match": int, "overlap": float}
 
 type Row = dict[str, Any]
 
@@ -87,6 +88,7 @@ class ScoringOptions:
     field: str | None = None
     prefix: str = ""
     force: bool = False
+    overlap: bool = False
 
 
 class FileTask(NamedTuple):
@@ -151,9 +153,12 @@ class _FileScorer:
         costs = self._language_model.byte_meter.measure_text(text, documents)
         lengths = np.add.reduceat(is_target, text.segment_starts, dtype=np.int32)
         scores = self._make_scores(text, log_probs)
-        return Totals.sum_segments(
+        totals = Totals.sum_segments(
             scores, costs.select_tokens(is_target), lengths, self._vocabulary, skip
         )
+        if self._options.overlap:
+            return totals._replace(overlaps=self._language_model.search.measure_overlap(text))
+        return totals
 
     def _score_as_one_text(self, path: Path) -> Iterator[tuple[Text, list[Document], Array, int]]:
         """Yield the arguments of `_sum_segments` for each chunk."""
@@ -172,7 +177,8 @@ class _FileScorer:
     def _annotate_records(self, path: Path, output_path: Path, common_fields: Row) -> list[Row]:
         """Write the records of `path` with their scores, and return the row for the file."""
         prefix = self._options.prefix
-        file_totals = Totals.make_zero()
+        file_totals = Totals.make_zero(self._options.overlap)
+        record_types = RECORD_FIELD_TYPES | (OVERLAP_FIELD_TYPES if self._options.overlap else {})
         empty_count = 0
 
         def compute_fields(texts: list[str]) -> dict[str, list[Any]]:
@@ -182,9 +188,9 @@ class _FileScorer:
             file_totals = file_totals.add_segments(totals)
             columns = totals.compute_columns()
             columns["token_count"] = columns["tokens"]
-            return {prefix + name: columns[name] for name in RECORD_FIELD_TYPES}
+            return {prefix + name: columns[name] for name in record_types}
 
-        field_types = {prefix + name: item for name, item in RECORD_FIELD_TYPES.items()}
+        field_types = {prefix + name: item for name, item in record_types.items()}
         annotator = self.reader.registry.load(ANNOTATOR, self.reader.select_format(path))
         compress = find_compressor(output_path) or bytes
         guard = OutputGuard(SCORED_RECORDS_KIND, self._options.force)
@@ -201,7 +207,7 @@ class _FileScorer:
         if output_path:
             yield self._annotate_records(path, output_path, common_fields)
         elif by == "file":
-            totals = Totals.make_zero()
+            totals = Totals.make_zero(self._options.overlap)
             for arguments in self._score_as_one_text(path):
                 totals = totals.add_segments(self._sum_segments(*arguments))
             yield totals.list_rows([common_fields])
@@ -332,6 +338,10 @@ def stream_score_blocks(
         raise HarnessError("token ids have no lines: use --by file, record or token")
     if out and options.by not in ("file", "record"):
         raise HarnessError(f"--out scores each record, so --by {options.by} does not apply")
+    if options.overlap and options.by == "token":
+        raise HarnessError("--overlap describes whole texts: use --by file, record or line")
+    if options.overlap:
+        language_model.require_train("--overlap")
     language_model.get_model(options.model)  # verifies the file and the name before any output
     paths = find_files(files, "FILES")
     job_size = sum(

@@ -57,7 +57,8 @@ def tabulate_runs(*runs: str | Path, baselines: bool = False) -> list[Record]:
         settings = flatten_config(cells[0]["config"], joins_lists=True)
         differences = {key: settings.get(key) for key in differing_keys if key not in UNLISTED_KEYS}
         roles = list(cells[0]["valid"])
-        for role in roles if baselines or "gate" not in roles else ["gate"]:
+        main_roles = [role for role in ("interpolation", "gate") if role in roles]
+        for role in roles if baselines or not main_roles else main_roles:
             name = format_cell_model_name(cells[0], role)
             figures = _summarize_seeds(cells, role)
             records.append({"run": run_name, "model": name} | differences | figures)

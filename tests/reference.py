@@ -188,7 +188,7 @@ def build_catalog(text, depth):
 class ArpaModel:
     """An ARPA reader that checks the structure of the file."""
 
-    def __init__(self, content):
+    def __init__(self, content, has_all_prefixes=True):
         header, *sections, end = content.split("\n\n")
         title, *count_lines = header.split("\n")
         assert (title, end) == ("\\data\\", "\\end\\\n")
@@ -202,7 +202,7 @@ class ArpaModel:
                 log_prob, words, *log_backoff = line.split("\t")
                 ngram = tuple(words.split(" "))
                 assert len(ngram) == order and ngram not in self.log_probs
-                assert order == 1 or ngram[:-1] in self.log_probs
+                assert order == 1 or ngram[:-1] in self.log_probs or not has_all_prefixes
                 self.log_probs[ngram] = float(log_prob)
                 self.log_backoffs[ngram] = float(log_backoff[0]) if log_backoff else 0
 

@@ -59,6 +59,8 @@ def read_single_config(source: ConfigSource, overrides: Iterable[str]) -> Config
     config = read_config(source, overrides)
     if config.pop("grid", None):
         log.warning("using the config's own model; its [grid] is not used")
+    if config.pop("interpolation", None):
+        log.warning("using the config's own gate; its [interpolation] is not used")
     if config.get("fit", {}).get("recipe") == "published":
         log.warning("the published recipe has no validation folds: cross-fitting instead")
         del config["fit"]["recipe"]

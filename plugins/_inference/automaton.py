@@ -15,7 +15,6 @@ from harness import (
     IndexedCorpus,
     apply_backoff,
     borrowing_kernel,
-    fill_chain_distribution,
     get_clamped,
     inline_kernel,
     kernel,
@@ -44,7 +43,7 @@ class BackoffAutomaton(NamedTuple):
         offsets, tokens: the n-grams, as in `CsrCounts`.
         entry_table: int32 [a power of 2] an open-addressing table from (row, token) to the entry,
             for the rows with over MAX_SEARCHED_ENTRIES. 0 is an empty slot.
-        root, direct, backoff: as in `BackoffWeights`.
+        root, direct, backoff: as in `BackoffWeights`. Only pruning reads `direct`.
         probabilities: [entry_count] the probability of each n-gram under the whole chain.
         next_rows: [entry_count] the state after each n-gram.
         root_next_rows: [vocab_size + 2] the state after each token from the root. The last two
@@ -89,7 +88,7 @@ def convert_to_automaton(contexts: FullTable, weights: BackoffWeights) -> Backof
         backoff_rows=backoff_rows,
         offsets=offsets,
         tokens=tokens,
-        entry_table=_build_entry_table(offsets, tokens),
+        entry_table=build_entry_table(offsets, tokens),
         root=weights.root,
         direct=weights.direct,
         backoff=weights.backoff,
@@ -156,7 +155,7 @@ def _insert_entries(offsets: Array, tokens: Array, entry_table: Array) -> None:
                 entry_table[slot] = entry
 
 
-def _build_entry_table(offsets: Array, tokens: Array) -> Array:
+def build_entry_table(offsets: Array, tokens: Array) -> Array:
     """Return `BackoffAutomaton.entry_table`, which is at most half full."""
     slot_count = 2 << _count_hashed_entries(offsets).bit_length()
     entry_table = np.zeros(slot_count, np.int32)  # NumPy, unlike Numba, asks for huge pages
@@ -170,12 +169,12 @@ def _find_entry(automaton: BackoffAutomaton, row: Any, token: int) -> int:
     tokens = automaton.tokens
     start = automaton.offsets[row]
     size = automaton.offsets[row + np.uint64(1)] - start
-    if size <= MAX_SEARCHED_ENTRIES:
+    if size <= MAX_SEARCHED_ENTRIES:  # a row of an ARPA file can be empty
         for _ in range(SEARCH_STEPS):  # unlike in `search_sorted_range`, no branch is mispredicted
             half = size >> 1
             start += half * (tokens[np.uint64(start + half)] <= token)
             size -= half
-        return start if tokens[np.uint64(start)] == token else -1
+        return start if (tokens[np.uint64(start)] == token) & (size > 0) else -1
     entry_table = automaton.entry_table
     slot = _get_home_slot(entry_table, row, token)
     while entry_table[np.uint64(slot)]:
@@ -342,10 +341,25 @@ def sum_log_probs(probabilities: Array, log_scales: Array, starts: Array) -> Arr
 @borrowing_kernel
 def fill_distribution(automaton: BackoffAutomaton, row: int, distribution: Array) -> None:
     """Write the next-token `distribution` [vocab_size] of the state `row`."""
-    weights = BackoffWeights(automaton.root, automaton.direct, automaton.backoff)
-    fill_chain_distribution(
-        weights, automaton.offsets, automaton.tokens, automaton.backoff_rows, row, distribution
-    )
+    context_count = 0
+    context = row
+    while context:
+        context = automaton.backoff_rows[context]
+        context_count += 1
+    for backoff_count in range(context_count, -1, -1):  # longer contexts overwrite shorter ones
+        context = row
+        scale = 1.0
+        for _ in range(backoff_count):
+            scale *= automaton.backoff[context]
+            context = automaton.backoff_rows[context]
+        if not context:
+            for token in range(len(distribution)):
+                distribution[token] = scale * automaton.root[token]
+            continue
+        for entry in range(max(0, automaton.offsets[context]), automaton.offsets[context + 1]):
+            index = np.uint32(automaton.tokens[entry])
+            if index < len(distribution):  # an ARPA file can predict the sentence start
+                distribution[index] = scale * automaton.probabilities[entry]
 
 
 @kernel

@@ -92,7 +92,9 @@ class Backend(ABC):
         self.depth = model.components.depth
         self.vocabulary = counts.text.vocabulary
         self.converter = TokenConverter(self.vocabulary)
-        self.has_views = bool(model.components.config["model"].get("views"))
+        self.has_views = bool(
+            getattr(model, "views", model.components.config["model"].get("views"))
+        )
 
     @cached_property
     def fingerprint(self) -> int:
@@ -112,7 +114,7 @@ class Backend(ABC):
         It is a multiple of an adaptive model's `history_length`, so that its windows do not move.
         A view can read any earlier token: `view_length` is how many to keep for that.
         """
-        if self.model.get_chain():
+        if self.model.get_chain() or self.automaton:
             return max(0, token_count - self.depth)
         context_length = view_length if self.has_views else MIN_HISTORY_LENGTH
         needed_count = self.model.history_length + context_length

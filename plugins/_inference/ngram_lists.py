@@ -59,7 +59,7 @@ class NgramBlock(NamedTuple):
 type BlocksByDepth = list[list[NgramBlock]]  # from the contexts of length 1
 
 
-def _quantize_logs(values: Array, max_value: float = np.inf) -> Array:
+def quantize_logs(values: Array, max_value: float = np.inf) -> Array:
     logs = np.log10(values.clip(10**LOG_ZERO, max_value))
     logs *= 10**DECIMAL_COUNT
     return np.rint(logs, out=logs).astype(np.int32)
@@ -73,8 +73,8 @@ def _make_block(table: NgramTable, rows: slice) -> NgramBlock:
     return NgramBlock(
         NgramRows(positions, own_offsets, table.tokens[entries].copy(), NO_VALUES),
         # Readers reject a positive log-probability, which rounding could give.
-        log_probs=_quantize_logs(table.probabilities[entries], max_value=1),
-        context_log_backoffs=_quantize_logs(table.backoff[rows]),
+        log_probs=quantize_logs(table.probabilities[entries], max_value=1),
+        context_log_backoffs=quantize_logs(table.backoff[rows]),
     )
 
 
@@ -161,7 +161,7 @@ def make_unigram_block(root: Array, word_count: int) -> NgramBlock:
     tokens = np.arange(word_count, dtype=np.int32)
     rows = NgramRows(positions, offsets, tokens, NO_VALUES)
     probabilities = np.pad(root, (0, word_count - len(root)))
-    return NgramBlock(rows, _quantize_logs(probabilities, max_value=1), NO_VALUES)
+    return NgramBlock(rows, quantize_logs(probabilities, max_value=1), NO_VALUES)
 
 
 def attach_backoffs(

@@ -113,6 +113,9 @@ class ViewSet:
             view = BoundPlugin.load(registry, VIEW, plugin_name, config.get("views", {}))
             self._selections.append((view, name))
 
+    def __len__(self) -> int:
+        return len(self._selections)
+
     def compute_streams(self, text: Text) -> Streams:
         """Return the streams, whose element i depends on the tokens up to and including i."""
         streams: Streams = {}

@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-from harness import MIN_WHOLE_DOCUMENTS, Array, Text, mark_ranges
+from harness import MIN_WHOLE_DOCUMENTS, Array, Text
 
 from .matches import SOURCE, START, STOP, MatchIndex, list_document_edges
 
@@ -45,12 +45,6 @@ def find_copied_documents(text: Text, matches: Array, min_length: int) -> Array:
     lengths = np.diff(list_document_edges(text))
     copied_lengths = np.bincount(_find_documents(text, starts), stops - starts, len(lengths))
     return copied_lengths >= MIN_COPIED_SHARE * np.maximum(lengths, 1)
-
-
-def compute_overlap(text: Text, matches: Array) -> float:
-    """Return the share of the targets of `text` that are in `matches`."""
-    is_matched = mark_ranges(matches[:, :SOURCE].copy(), len(text.tokens))
-    return float(is_matched[text.is_target(text.tokens)].mean())
 
 
 def is_repetitive(text: Text) -> bool:

@@ -25,10 +25,10 @@ from harness import (
     log,
 )
 
-from .copies import compute_overlap, find_copied_documents, find_train_copies, is_repetitive
+from .copies import find_copied_documents, find_train_copies, is_repetitive
 from .documents import DocumentReader
 from .files import find_files
-from .matches import MatchIndex
+from .matches import MatchIndex, mark_matches
 
 KEY_PREFIXES = {"path": "", **{part: f"{part}_" for part in CORPUS_PARTS}}
 
@@ -155,9 +155,10 @@ class FileCorpusReader(CorpusReader):
         if names:
             message = "excluded %d document(s) from the scores, as copies of earlier text: %s"
             log.warning(message, len(names), format_names(names))
+        is_matched = mark_matches(corpus.heldout, index.find_matches(corpus.heldout))
         return corpus._replace(
             heldout_files=list_file_names(parts["heldout"]),
             duplicate_files=names,
             copies=find_train_copies(index, corpus.heldout_range_count),
-            heldout_overlap=compute_overlap(corpus.heldout, index.find_matches(corpus.heldout)),
+            heldout_overlap=float(is_matched.mean()),
         )

@@ -137,6 +137,19 @@ class _BoundedStream(io.RawIOBase):
         return byte_count
 
 
+@contextmanager
+def open_decompressed(path: Path) -> Iterator[io.BufferedReader[Any]]:
+    """Open a file of any size that is not a corpus, and decompress it if its suffix says so."""
+    registry = Registry()
+    name = path.suffix.lower()[1:]
+    with path.open("rb") as file:
+        if name in registry.find_plugins(DECOMPRESSOR):
+            stream = registry.load(DECOMPRESSOR, name).value(file)
+            yield io.BufferedReader(_BoundedStream(stream, str(path), lambda _: None))
+        else:
+            yield file
+
+
 class DocumentReader:
     """Reads files as documents of `unit`, by the `format`, `field` and `encoding` in `options`.
 

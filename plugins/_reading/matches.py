@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from harness import PREFETCH_DISTANCE, Array, Text, get_clamped, kernel, prefetch
+from harness import PREFETCH_DISTANCE, Array, Text, get_clamped, kernel, mark_ranges, prefetch
 
 from .words import HASH_MULTIPLIER
 
@@ -95,6 +95,12 @@ def _extend_seeds(
 
 def list_document_edges(text: Text) -> Array:
     return np.append(text.document_starts, len(text.tokens) - 1)
+
+
+def mark_matches(text: Text, matches: Array) -> Array:
+    """Return bool [target_count]: which targets of `text` are in `matches`."""
+    is_matched = mark_ranges(matches[:, :SOURCE].copy(), len(text.tokens))
+    return is_matched[text.is_target(text.tokens)]
 
 
 class MatchIndex(NamedTuple):

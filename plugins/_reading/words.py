@@ -162,11 +162,15 @@ def find_word_id(table: WordTable, key: Any) -> int:
 
 
 @kernel
+def find_values(slots: Array, keys: Array) -> Array:
+    """Return int32 [n]: the value of each of `keys` in a table of `build_slots`."""
+    values = np.empty(len(keys), np.int32)
+    for index in range(len(keys)):
+        values[index] = slots[find_slot_with_prefetch(slots, keys, index) + VALUE]
+    return values
+
+
 def encode_lines(table: WordTable, code_points: Array) -> Array:
     """Return int32: a `Text.tokens` with a sentence for each line, each ended by a newline."""
     keys, _ = hash_sentences(code_points, table.is_space, True)
-    tokens = np.empty(len(keys), np.int32)
-    for index in range(len(keys)):
-        slot = find_slot_with_prefetch(table.slots, keys, index)
-        tokens[index] = table.slots[slot + VALUE]
-    return tokens
+    return find_values(table.slots, keys)

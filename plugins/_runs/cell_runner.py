@@ -17,9 +17,11 @@ from harness import (
     ScoredPart,
     Text,
     cache_per_owner,
+    compute_perplexity_change,
     map_in_threads,
 )
 
+from .._interpolation.roles import MIXTURE_ROLE
 from .._scoring.byte_costs import ByteCosts, ByteMeter
 
 
@@ -45,7 +47,8 @@ def _measure_text(experiment: Experiment, text: Text, fold: Fold | None) -> Byte
     corpus = experiment.corpus
     meter = _get_meter(experiment)
     if fold:
-        return meter.measure_text(_restore_unknown_symbols(text, fold, corpus.train), (), True)
+        restored_text = _restore_unknown_symbols(text, fold, corpus.train)
+        return meter.measure_text(restored_text, is_from_train=True)
     for name, documents in corpus.scored_documents.items():
         if getattr(corpus, name) is text:
             return meter.measure_text(text, documents)
@@ -90,6 +93,14 @@ class MeasuringCellRunner(CellRunner):
             if has_figure:
                 bits = float(losses.sum() + spelling_losses.sum(dtype=float)) / math.log(2)
                 summary |= {"bits_per_byte": bits / byte_count, "byte_count": round(byte_count)}
+        if mixture := components.models.get(MIXTURE_ROLE):
+            losses_by_role = dict(part.scores.losses)
+            mixed_losses = losses_by_role.pop(MIXTURE_ROLE)
+            changes = {
+                role: compute_perplexity_change(losses, mixed_losses, part.arrays["is_unknown"])
+                for role, losses in losses_by_role.items()
+            }
+            part.summaries[MIXTURE_ROLE] |= mixture.coefficients() | {"versus": changes}
         if has_figure:
             first_losses = next(iter(part.scores.losses.values()))
             part.arrays["block_rates"] = _compute_block_rates(

@@ -33,7 +33,7 @@ def _list_perplexities(log_probs: Array, token_counts: Array) -> list[float | No
 
 
 class Totals(NamedTuple):
-    """Each array has one element per text."""
+    """Each array has one element per text. overlaps: from `measure_overlap`, if measured."""
 
     token_counts: Array
     unknown_counts: Array
@@ -41,10 +41,12 @@ class Totals(NamedTuple):
     known_log_probs: Array
     byte_counts: Array
     spelling_losses: Array
+    overlaps: Array | None = None
 
     @classmethod
-    def make_zero(cls) -> Self:
-        return cls(*np.zeros((2, 1), int), *np.zeros((4, 1)))
+    def make_zero(cls, has_overlap: bool) -> Self:
+        totals = cls(*np.zeros((2, 1), int), *np.zeros((4, 1)))
+        return totals._replace(overlaps=np.zeros((1, 3), int)) if has_overlap else totals
 
     @classmethod
     def sum_segments(
@@ -84,7 +86,12 @@ class Totals(NamedTuple):
 
     def add_segments(self, other: Totals) -> Totals:
         """Return the totals of this one text, extended by all the texts of `other`."""
-        return Totals(*(own + values.sum() for own, values in zip(self, other, strict=True)))
+        pairs: Any = zip(self[:-1], other[:-1], strict=True)
+        totals = Totals(*(own + values.sum() for own, values in pairs))
+        if self.overlaps is None or other.overlaps is None:
+            return totals
+        rows = np.vstack([self.overlaps, other.overlaps])
+        return totals._replace(overlaps=np.array([[*rows[:, :2].sum(axis=0), rows[:, 2].max()]]))
 
     def compute_columns(self) -> dict[str, list[Any]]:
         """Return each figure for each text."""
@@ -92,7 +99,7 @@ class Totals(NamedTuple):
         known_counts = self.token_counts - self.unknown_counts
         byte_counts = np.nan_to_num(self.byte_counts).astype(int)
         byte_losses = _compute_mean_losses(self.log_probs - self.spelling_losses, byte_counts)
-        return {
+        columns = {
             "tokens": self.token_counts.tolist(),
             "log_prob": self.log_probs.tolist(),
             "ppl": _list_perplexities(self.log_probs, self.token_counts),
@@ -102,6 +109,11 @@ class Totals(NamedTuple):
             "bits_per_byte": _list_defined(byte_losses / math.log(2), byte_counts),
             "byte_count": _list_defined(byte_counts, ~np.isnan(self.byte_counts)),
         }
+        if self.overlaps is not None:
+            token_counts, matched_counts, longest_matches = self.overlaps.T
+            columns["longest_match"] = longest_matches.tolist()
+            columns["overlap"] = _list_defined(matched_counts / token_counts.clip(1), token_counts)
+        return columns
 
     def list_rows(self, first_fields: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
         """Return a row for each text, which extends the next element of `first_fields`."""

@@ -33,17 +33,21 @@ def write_array_file(file: IO[bytes], header: dict[str, Any], arrays: dict[str, 
         offset += file.write(array.data)
 
 
+def is_array_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
 class ArrayFile:
     """A file in memory, so that it may change. Opening it checks only the header and the length."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, content: Array | None = None) -> None:
+        """content: uint8, if the file has been read already."""
         self.path = path
-        with path.open("rb") as file:
-            preamble = file.read(PREAMBLE.size)
-            if len(preamble) < PREAMBLE.size or not preamble.startswith(MAGIC):
-                raise HarnessError(f"{path} is not a saved model, or is truncated")
-            file.seek(0)
-            content = np.fromfile(file, np.uint8)
+        content = np.fromfile(path, np.uint8) if content is None else content
+        preamble = content[: PREAMBLE.size].tobytes()
+        if len(preamble) < PREAMBLE.size or not preamble.startswith(MAGIC):
+            raise HarnessError(f"{path} is not a saved model, or is truncated")
         _, version, header_length, header_checksum = PREAMBLE.unpack(preamble)
         if not 1 <= version <= VERSION:
             raise HarnessError(

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
@@ -12,6 +12,8 @@ from harness import (
     BOUNDARY,
     OUTPUT,
     RECIPE,
+    Array,
+    DocumentId,
     Experiment,
     HarnessError,
     IndexedCorpus,
@@ -20,6 +22,7 @@ from harness import (
     Trie,
     Vocabulary,
     format_names,
+    format_settings,
     list_unused_parameter_tables,
     log,
     log_shadowing_files,
@@ -29,6 +32,7 @@ from harness import (
 from .array_file import ArrayFile, write_array_file
 from .migrations import migrate_model
 from .probe import export_probe, matches_probe
+from .run_store import read_run
 from .stored_automaton import export_automata, import_automata, is_automaton_valid
 lazy from .._inference.automaton import BackoffAutomaton
 
@@ -48,6 +52,7 @@ class FittedModel(NamedTuple):
         train: the whole train text, of which `counts.text` may be a prefix.
         unseen_symbols: the symbols that occur only in held-out text; None if not recorded.
         omitted_symbols: the distinct symbols of train that are not in the vocabulary.
+        train_ids: as in `Corpus`; empty if not recorded.
     """
 
     components: RunComponents
@@ -55,25 +60,35 @@ class FittedModel(NamedTuple):
     train: Text
     unseen_symbols: list[Any] | None
     omitted_symbols: list[Any]
+    train_ids: Sequence[DocumentId]
 
     @classmethod
     def from_experiment(cls, components: RunComponents, experiment: Experiment) -> Self:
         corpus = experiment.corpus
         omitted_symbols = list(dict.fromkeys(corpus.train.unknown_symbols))
         return cls(
-            components, experiment.counts, corpus.train, corpus.unseen_symbols, omitted_symbols
+            components,
+            experiment.counts,
+            corpus.train,
+            corpus.unseen_symbols,
+            omitted_symbols,
+            corpus.train_ids,
         )
 
 
 def write_model(
     file: IO[bytes], model: FittedModel, automata: Mapping[str, BackoffAutomaton] = frozendict()
 ) -> None:
-    components, counts, train, unseen_symbols, omitted_symbols = model
+    components, counts, train, unseen_symbols, omitted_symbols, train_ids = model
     arrays = {key: getattr(counts.trie, field) for key, field in TRIE_FIELD_BY_KEY.items()}
     arrays |= components.export_states()
     if len(train.tokens) != len(counts.text.tokens):
         arrays["train"] = train.tokens
     arrays["document_starts"] = train.document_starts
+    file_names = list(dict.fromkeys(file_name for file_name, _ in train_ids))
+    file_indices = {file_name: index for index, file_name in enumerate(file_names)}
+    sources = [(file_indices[file_name], number or 0) for file_name, number in train_ids]
+    arrays["document_sources"] = np.array(sources, np.int64).reshape(-1, 2)
     arrays |= export_probe(components)
     arrays |= export_automata(automata)
     plugins = [
@@ -91,6 +106,7 @@ def write_model(
         "unit_options": train.vocabulary.unit_options,
         "unseen_symbols": unseen_symbols,
         "omitted_symbols": omitted_symbols,
+        "train_files": file_names,
         "alphabet": counts.trie.alphabet_size,
         "sorted_depth": counts.trie.depth,
         "plugins": plugins,
@@ -135,8 +151,12 @@ def _load_model(file: ArrayFile, plugin_directories: Iterable[str | Path]) -> Fi
     )
     counts = components.recipe.counts_type(counted_text, trie)
     components.import_states(file.arrays, counts)
+    train_ids = [
+        DocumentId(header["train_files"][file_index], number or None)
+        for file_index, number in file.arrays.get("document_sources", np.empty(0)).tolist()
+    ]
     return FittedModel(
-        components, counts, train, header["unseen_symbols"], header["omitted_symbols"]
+        components, counts, train, header["unseen_symbols"], header["omitted_symbols"], train_ids
     )
 
 
@@ -159,6 +179,27 @@ def _is_within_bounds(trie: Trie) -> bool:
     )
 
 
+def locate_model_file(path: Path) -> Path:
+    """Return `path`, or the only model in the cell or run directory `path`."""
+    if path.is_dir() and (path / MODEL_FILE_NAME).exists():
+        return path / MODEL_FILE_NAME
+    if path.is_dir():
+        run = read_run(path, "run")
+        settings_by_path = {
+            run.get_cell_directory(cell) / MODEL_FILE_NAME: format_settings(cell["varied"])
+            for cell in run.record["cells"]
+        }
+        if len(settings_by_path) != 1:
+            listing = "".join(f"\n  {file}  {text}" for file, text in settings_by_path.items())
+            raise HarnessError(f"{path} has {len(settings_by_path)} cells; name one:{listing}")
+        [path] = settings_by_path
+    if not path.exists():
+        raise HarnessError(
+            f'there is no saved model at {path}: a run saves one if output.save includes "model"'
+        )
+    return path
+
+
 class ModelFile:
     """An opened model file.
 
@@ -168,11 +209,16 @@ class ModelFile:
         edited_plugins: the users' plugin files whose source changed after the model was saved.
     """
 
-    def __init__(self, path: Path, plugin_directories: Iterable[str | Path] = ()) -> None:
+    def __init__(
+        self,
+        path: Path,
+        plugin_directories: Iterable[str | Path] = (),
+        content: Array | None = None,
+    ) -> None:
         self.path = path
         self.plugin_directories = tuple(map(os.path.abspath, plugin_directories))
         try:
-            self._file = ArrayFile(path)
+            self._file = ArrayFile(path, content)
             migrate_model(self._file.version, self._file.header, self._file.arrays)
             self.checksum = self._file.checksum
             self.model = _load_model(self._file, self.plugin_directories)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness import RUN_SETTINGS, Array, CellOutcome, HarnessError
+from harness import RUN_SETTINGS, Array, CellOutcome, HarnessError, list_further_inputs
 
 from .run_directory import (
     CELL_SCORES_FILE,
@@ -100,7 +100,8 @@ def identify_tokens(cell: dict[str, Any]) -> str:
     _, score = get_primary_score(cell, "heldout" if "heldout" in cell else "valid")
     corpus_config = {"min_count": 1} | cell["config"]["corpus"]
     has_unknown = score["unknown"] > 0  # a closed vocabulary has none
-    return repr([has_unknown, *map(corpus_config.get, TOKENIZATION_KEYS)])
+    further_inputs = list_further_inputs(cell["config"])  # they extend the vocabulary
+    return repr([has_unknown, *map(corpus_config.get, TOKENIZATION_KEYS), *further_inputs])
 
 
 def select_measure(cells: list[dict[str, Any]], part: str) -> str:

@@ -38,10 +38,10 @@ def import_automata(arrays: Mapping[str, Array], roles: list[str]) -> dict[str, 
 
 @borrowing_kernel
 def _are_rows_valid(offsets: Array, tokens: Array, backoff_rows: Array) -> bool:
-    """Return whether each row has one or more ascending tokens, and an earlier backoff row."""
-    is_valid = offsets[0] == 0 and backoff_rows[0] == 0
+    """Return whether each row has ascending tokens, and an earlier backoff row."""
+    is_valid = offsets[0] == 0 and backoff_rows[0] == 0 and offsets[-2] < len(tokens)
     for row in range(len(backoff_rows)):
-        if not (is_valid and offsets[row] < offsets[row + 1] <= len(tokens)):
+        if not (is_valid and offsets[row] <= offsets[row + 1] <= len(tokens)):
             return False
         is_valid = 0 <= backoff_rows[row] < max(1, row)
         for entry in range(max(0, offsets[row]) + 1, offsets[row + 1]):
@@ -57,10 +57,9 @@ def is_automaton_valid(automaton: BackoffAutomaton, vocab_size: int) -> bool:
     layouts = [  # the array, its type, its length, and an exclusive upper bound of its values
         (automaton.backoff_rows, np.int32, row_count, row_count),
         (automaton.offsets, np.int64, row_count + 1, entry_count + 1),
-        (automaton.tokens, np.int32, entry_count, vocab_size),
+        (automaton.tokens, np.int32, entry_count, vocab_size + 1),
         (automaton.entry_table, np.int32, slot_count, entry_count),
         (automaton.root, np.float64, vocab_size, np.inf),
-        (automaton.direct, np.float64, entry_count, np.inf),
         (automaton.backoff, np.float64, row_count, np.inf),
         (automaton.probabilities, np.float64, entry_count, np.inf),
         (automaton.next_rows, np.int32, entry_count, row_count),

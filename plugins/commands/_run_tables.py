@@ -41,6 +41,10 @@ _BYTES_CAPTION = (
 _CHANGE_CAPTION = (
     "Changes are paired on the same tokens. One is real if its 95% interval excludes 0."
 )
+_MIXTURE_CAPTION = (
+    "The mixture's weights are a softmax. Below is what each input adds to each model's logit. "
+    "They are fitted on validation, so the mixtures' valid ppl is optimistic."
+)
 _WEIGHTS_CAPTION = (
     "Trust is the share of a prediction that a context gives, before the rest goes to shorter "
     "ones. A feature's weight moves the logit of trust; in brackets is the effect of one standard "
@@ -62,7 +66,7 @@ def _describe_best_cell(results: list[dict[str, Any]]) -> str:
         settings = format_settings(result["varied"])
         subject = f"Cell {index + 1} is best on validation, with {settings}. There, {subject}"
     sentence = f"{subject} has a {part_name} perplexity of {score['ppl']:.3f}"
-    if not (change := result["versus_baselines"].get("kneser_ney")):
+    if not (change := score.get("versus", result["versus_baselines"]).get("kneser_ney")):
         return f"{sentence}."
     share = change["delta"] / result[part]["kneser_ney"]["ppl"]
     sentence += f", {abs(share):.1%} {'above' if share > 0 else 'below'} Kneser-Ney's"
@@ -83,8 +87,23 @@ def _format_baseline_table(results: list[dict[str, Any]]) -> str:
         [number, format_model_name(role, result["valid"][role]), format_change(change)]
         for number, result in enumerate(results, 1)
         for role, change in result["versus_baselines"].items()
+        if role in result["config"]["model"]["baselines"]
     ]
     return format_table(["cell", "baseline", "gate's ppl minus the baseline's"], rows)
+
+
+def _format_mixture_tables(number: int, result: dict[str, Any]) -> list[str]:
+    _, score = get_primary_score(result, "heldout" if "heldout" in result else "valid")
+    weights = score["weights"]
+    rows = [
+        [format_cell_model_name(result, role), weights.get(role), format_change(change)]
+        for role, change in score["versus"].items()
+    ]
+    header = [f"cell {number}", "mean weight", "interpolation's ppl minus this model's"]
+    input_names = next(iter(score["theta"].values()))
+    theta_rows = [[name, *(score["theta"][role][name] for role in weights)] for name in input_names]
+    theta_table = format_table(["input", *weights], theta_rows)
+    return [format_table(header, rows), _wrap_text(_MIXTURE_CAPTION), theta_table]
 
 
 def _format_mean_and_deviation(values: Sequence[float]) -> str:
@@ -151,8 +170,13 @@ def format_run_results(results: list[dict[str, Any]]) -> str:
     tables += [format_score_table(results), _format_overlap(results)]
     if len(results) > 1 or results[0]["versus_baselines"]:
         tables.append(_CHANGE_CAPTION)
-    if any(result["versus_baselines"] for result in results):
+    if any(
+        result["versus_baselines"] and result["config"]["model"]["baselines"] for result in results
+    ):
         tables.append(_format_baseline_table(results))
+    for number, result in enumerate(results, 1):
+        if "interpolation" in result["valid"]:
+            tables += _format_mixture_tables(number, result)
     if len(results) > 1:
         tables.append(_format_change_table(results))
     if seed_table := _format_seed_table(results):

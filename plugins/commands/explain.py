@@ -50,6 +50,9 @@ def _format_explanation(explanation: dict[str, Any]) -> str:
     tables.append(format_table(["next", title], rows))
     if "path" in explanation:
         tables.append(_format_path(explanation["token"], explanation["path"]))
+    if "members" in explanation:
+        header = ["model", "weight", f"probability of {explanation['token']!r}"]
+        tables.append(format_table(header, [[*item.values()] for item in explanation["members"]]))
     if "gate_values" in explanation:
         values = explanation["gate_values"]
         depth_names = map(str, range(len(values["trust"])))

@@ -98,6 +98,7 @@ def _format_table(blocks: Iterable[RowBlock], vocabulary: Vocabulary) -> Iterato
 @click.option("--by", type=click.Choice(GROUPINGS), default="file")
 @add_reader_options
 @click.option("--skip", type=click.IntRange(0), default=0, help="Unscored tokens at each start.")
+@click.option("--overlap", is_flag=True, help="Add how much of each text is in train.")
 @click.option("--out", metavar="PATH", help="Write the records with their scores added.")
 @click.option("--prefix", default="", help="Start the names of the added fields with this.")
 @click.option("--scheduler", metavar="ADDRESS", help="Score the files on this cluster.")

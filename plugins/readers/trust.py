@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness import HarnessError, RunComponents, load_cells, plugin, read_corpus
+from harness import HarnessError, RunComponents, load_cells, plugin
 
 from .._activations.recording import FiringChunk, Recording, Shard, TokenBlock
 
@@ -28,7 +28,7 @@ class TrustReader:
         components = RunComponents(config)
         if "gate" not in components.models:
             raise HarnessError(f'{path} has model.gate = "none", so it has no trust to explain')
-        corpus = read_corpus(config["corpus"], config["split"])
+        corpus = components.read_corpus()
         experiment = components.recipe(corpus, components.depth)
         components.fit_models(experiment)
 
