@@ -10,7 +10,7 @@ from statistics import median
 
 from .timing import HARNESS, Row, measure_commands, measure_once, write_config
 
-ARPA_TEXT_MEGABYTES = (5, 40)
+ARPA_TEXT_MEGABYTES = (7, 40)
 PHRASE_COUNT = 2_000
 PHRASE_LENGTH = 30
 

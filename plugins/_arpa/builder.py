@@ -6,11 +6,13 @@ the unigrams, by id.
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from harness import (
     Array,
+    Setting,
     borrowing_kernel,
     find_entries,
     kernel,
@@ -22,7 +24,9 @@ from harness import (
 
 from .._inference.automaton import BackoffAutomaton, build_entry_table
 
-BYTES_PER_NGRAM = 50  # measured
+BYTES_PER_NGRAM = 45  # measured
+MAX_NGRAMS = 2**31 - 3
+MAX_FLOAT32_LOG = 30
 ENTRIES_PER_TASK = 100_000
 
 
@@ -68,38 +72,53 @@ def _link_entries(automaton: BackoffAutomaton, rows: Array, first_entry: int, lo
         lower[i] = scale * automaton.probabilities[entry]
 
 
+def _convert_logs(logs: Array, float_type: Any) -> Array:
+    return np.exp(np.multiply(logs, np.log(10), dtype=float_type))
+
+
 class AutomatonBuilder:
     """Takes the n-grams one order at a time. `capacity` is at least their number.
 
-    probabilities, backoffs: [vocab_size + 1] of the unigrams, with the sentence start.
+    log_probs, log_backoffs: [vocab_size + 1] of the unigrams, with the sentence start, in base 10.
 
     Attributes:
         automaton: its arrays are valid for the orders so far.
     """
 
-    def __init__(self, capacity: int, probabilities: Array, backoffs: Array) -> None:
+    def __init__(self, capacity: int, log_probs: Array, log_backoffs: Array) -> None:
         require_memory(BYTES_PER_NGRAM * capacity, f"{capacity:,} n-grams", "prune the model")
-        word_count = len(probabilities)
+        Setting(int, low=0, high=MAX_NGRAMS).check("the number of n-grams", capacity)
+        word_count = len(log_probs)
         length = capacity + 2  # unused pages are never committed
         self.automaton = BackoffAutomaton(
             depth_offsets=np.zeros(1, np.int64),
             backoff_rows=np.zeros(length, np.int32),
-            offsets=np.zeros(length, np.int64),
+            offsets=np.zeros(length, np.int32),
             tokens=np.zeros(length, np.int32),
             entry_table=np.zeros(1, np.int32),
-            root=probabilities[:-1].copy(),
+            root=_convert_logs(log_probs[:-1], np.float64),
             direct=np.zeros(0),
-            backoff=np.zeros(length),
-            probabilities=np.zeros(length),
+            backoff=np.zeros(length, np.float32),
+            probabilities=np.zeros(length, np.float32),
             next_rows=np.zeros(length, np.int32),
             root_next_rows=np.zeros(word_count + 1, np.int32),
         )
         self.automaton.offsets[1] = word_count
         self.automaton.tokens[:word_count] = np.arange(word_count)
-        self.automaton.probabilities[:word_count] = probabilities
-        self.automaton.backoff[1 : word_count + 1] = backoffs
+        self.automaton.probabilities[: word_count - 1] = self.automaton.root
+        self._widen_floats(log_backoffs)
+        self.automaton.backoff[1 : word_count + 1] = _convert_logs(log_backoffs, np.float64)
         self._row_edges = [0, 1]
         self._entries = slice(0, word_count)  # those of the latest order
+
+    def _widen_floats(self, logs: Array) -> None:
+        """Change to float64 if one of `logs`, such as -99, is beyond the range of a float32."""
+        automaton = self.automaton
+        if (np.abs(logs) > MAX_FLOAT32_LOG).any():
+            self.automaton = automaton._replace(
+                backoff=automaton.backoff.astype(np.float64, copy=False),
+                probabilities=automaton.probabilities.astype(np.float64, copy=False),
+            )
 
     def find_contexts(self, words: Array) -> Array:
         """Return int32 [n]: the row of each of `words` [n, latest order], or -1."""
@@ -126,46 +145,55 @@ class AutomatonBuilder:
         """Add n n-grams, with base-10 logarithms. For a NaN probability, it backs off.
 
         contexts: from `find_contexts`. log_backoffs: empty at the highest order.
-        Returns their probabilities without their oldest token, sorted by context and token.
+        Returns [n]: the order in which it stores them, which is by context and then by token.
         """
+        self._widen_floats(log_probs)
+        self._widen_floats(log_backoffs)
         automaton = self.automaton
+        float_type = automaton.backoff.dtype
         rows = self._turn_entries_into_rows()
         entries = slice(self._entries.stop, self._entries.stop + len(tokens))
         self._entries = entries
         order = np.arange(len(tokens), dtype=np.int32)
-        order = _sort_by_key(tokens, order, 0, np.zeros(len(automaton.root) + 1, np.int64))
+        order = _sort_by_key(tokens, order, 0, np.zeros(len(automaton.root) + 1, np.int32))
         row_ends = automaton.offsets[rows.start + 1 : rows.stop + 1]
         order = _sort_by_key(contexts, order, rows.start, row_ends)
         row_ends += entries.start
-        lower_probabilities = np.empty(len(tokens))
 
         def store_part(part: slice) -> None:
             indices = order[part]
             stored = slice(entries.start + part.start, entries.start + part.stop)
             automaton.tokens[stored] = tokens.take(indices)
             part_contexts = contexts.take(indices)
-            lower = lower_probabilities[part]
+            lower = np.empty(len(indices), float_type)
             _link_entries(automaton, part_contexts, stored.start, lower)
-            probabilities = convert_logs(log_probs.take(indices))
+            probabilities = _convert_logs(log_probs.take(indices), float_type)
             is_missing = np.isnan(probabilities)
             probabilities[is_missing] = (
                 automaton.backoff[part_contexts[is_missing]] * lower[is_missing]
             )
             automaton.probabilities[stored] = probabilities
             if len(log_backoffs):
-                automaton.backoff[1:][stored] = convert_logs(log_backoffs.take(indices))
+                automaton.backoff[1:][stored] = _convert_logs(
+                    log_backoffs.take(indices), float_type
+                )
 
         map_in_threads(store_part, split_range(len(tokens), ENTRIES_PER_TASK))
-        self._order = order
-        return lower_probabilities
+        return order
+
+    def compute_lower_probabilities(self, contexts: Array) -> Array:
+        """Return [n] for the latest order, without its oldest token. `contexts` must be sorted."""
+        lower = np.empty(len(contexts))
+        _link_entries(self.automaton, contexts, self._entries.start, lower)
+        return lower
 
     def find_duplicate(self) -> int | None:
-        """Return the index of an n-gram that the latest `add_order` had twice, if any."""
+        """Return the index, as it is stored, of an n-gram that the latest order has twice."""
         tokens = self.automaton.tokens[self._entries]
         entries = self._entries.start + 1 + np.flatnonzero(tokens[1:] == tokens[:-1])
         offsets = self.automaton.offsets[: self._row_edges[-1] + 1]
         entries = entries[offsets[offsets.searchsorted(entries)] != entries]  # within a row
-        return self._order[entries[0] - self._entries.start] if len(entries) else None
+        return entries[0] - self._entries.start if len(entries) else None
 
     def finish_automaton(self) -> BackoffAutomaton:
         automaton = self.automaton
@@ -182,11 +210,6 @@ class AutomatonBuilder:
             probabilities=automaton.probabilities[entries],
             next_rows=automaton.next_rows[entries],
         )
-
-
-def convert_logs(logs: Array) -> Array:
-    """Return float64 10 ** `logs`."""
-    return np.exp(np.multiply(logs, np.log(10), dtype=float))
 
 
 def list_ngram_words(automaton: BackoffAutomaton) -> Iterator[tuple[slice, Array]]:

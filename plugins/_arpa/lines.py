@@ -22,12 +22,14 @@ class ParsedLines(NamedTuple):
         keys: uint64 [n, order] the `hash_word` of each word.
         logs: float32 [n, 2] the probability and the backoff weight.
         line_indices: int32 [n].
+        last_words: int32 [n, 2] the range of the last word, with the separator after it.
         line_count: the number of lines before the first invalid one, or of all lines.
     """
 
     keys: Array
     logs: Array
     line_indices: Array
+    last_words: Array
     line_count: int
     is_valid: bool
 
@@ -84,6 +86,7 @@ def parse_lines(data: Array, order: int) -> ParsedLines:
     keys = np.empty((capacity, order), np.uint64)
     logs = np.zeros((capacity, 2), np.float32)
     line_indices = np.empty(capacity, np.int32)
+    last_words = np.empty((capacity, 2), np.int32)
     count = 0
     line_count = 0
     index = 0
@@ -96,6 +99,7 @@ def parse_lines(data: Array, order: int) -> ParsedLines:
                 start = _skip_spaces(data, index)
                 index, keys[count, column] = hash_word(data, IS_SEPARATOR, start)
                 is_valid &= index > start
+                last_words[count] = (start, index + 1)
             index = _skip_spaces(data, index)
             if data[index] != NEWLINE:
                 index, logs[count, 1] = _parse_number(data, index)
@@ -108,5 +112,10 @@ def parse_lines(data: Array, order: int) -> ParsedLines:
         index += 1
         line_count += 1
     return ParsedLines(
-        keys[:count], logs[:count], line_indices[:count], line_count, index == len(data)
+        keys[:count],
+        logs[:count],
+        line_indices[:count],
+        last_words[:count],
+        line_count,
+        index == len(data),
     )

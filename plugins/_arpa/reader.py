@@ -11,24 +11,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness import MAX_DEPTH, Array, HarnessError, Vocabulary, log, map_in_threads
+from harness import MAX_DEPTH, Array, HarnessError, Vocabulary, log, map_in_threads, mark_ranges
 
 from .._inference.automaton import BackoffAutomaton
 from .._reading.documents import open_decompressed
 from .._reading.words import build_slots, find_values
-from .builder import AutomatonBuilder, convert_logs
+from .builder import AutomatonBuilder
 from .lines import ParsedLines, parse_lines
 
-BLOCK_BYTES = 2**19
+BLOCK_BYTES = 2**18
 BLOCKS_PER_GROUP = 8
 MAX_HEADER_LINES = 1_000
 MAX_LINE_BYTES = 2**16
 MISSING_LOG_PROB = -100.0  # of a special word that the file lacks, as in KenLM
 COUNT_LINE = re.compile(rb"ngram\s+(\d+)\s*=\s*(\d+)")
-UNIGRAM_WORD = re.compile(rb"^[ \t\r]*[^ \t\r\n]+[ \t\r]+([^ \t\r\n]+)", re.MULTILINE)
+SEPARATORS_TO_NEWLINES = bytes.maketrans(b" \t\r", b"\n\n\n")
 ESCAPED_WORD = re.compile(r"^\\(?=\\*<(?:unk|UNK|/?s)>$)", re.MULTILINE)
 OTHER_SPACE = re.compile(r"[^\S\n]")  # here, such as a no-break space, it is part of a word
-SPECIAL_WORDS = ("</s>", "<unk>", "<s>")  # in the order of their ids
+SPECIAL_WORDS = ("</s>", "<unk>", "<s>", "<UNK>")
 
 
 class ArpaContent(NamedTuple):
@@ -83,11 +83,11 @@ class _ArpaParser:
             )
         return counts
 
-    def _read_blocks(self) -> Iterator[bytes]:
-        """Yield whole lines, up to the next that starts with a backslash."""
+    def _read_blocks(self, heading: bytes) -> Iterator[bytes]:
+        """Yield whole lines, up to the one that starts with `heading`."""
         while block := self._pending or self._stream.read(BLOCK_BYTES) + self._stream.readline():
             block += b"" if block.endswith(b"\n") else b"\n"
-            end = 0 if block.startswith(b"\\") else block.find(b"\n\\") + 1 or len(block)
+            end = 0 if block.startswith(heading) else block.find(b"\n" + heading) + 1 or len(block)
             self._pending = block[end:]
             yield block[:end]
             if self._pending:
@@ -100,20 +100,22 @@ class _ArpaParser:
 
         def parse_block(block: bytes) -> tuple[T, ParsedLines]:
             lines = parse_lines(np.frombuffer(block, np.uint8), order)
-            return convert(block, lines), lines._replace(keys=np.empty(0), logs=lines.logs.copy())
+            return convert(block, lines), lines._replace(keys=np.empty(0))
 
+        heading = f"\\{order + 1}-grams:" if order < len(counts) else "\\end\\"
         ngram_count = 0
-        for blocks in itertools.batched(self._read_blocks(), BLOCKS_PER_GROUP, strict=False):
+        for blocks in itertools.batched(
+            self._read_blocks(heading.encode()), BLOCKS_PER_GROUP, strict=False
+        ):
             for result, lines in map_in_threads(parse_block, blocks):
                 line_numbers = self._line_number + 1 + lines.line_indices
                 self._line_number += lines.line_count + (not lines.is_valid)
                 ngram_count += len(line_numbers)
                 if not lines.is_valid:
                     fields = f"a log-probability, {order} word(s) and an optional backoff weight"
-                    raise self._make_error(f"expected {fields}")
+                    raise self._make_error(f"expected {fields}, or {heading}")
                 if ngram_count <= counts[order - 1]:
                     yield result, lines.logs, line_numbers
-        heading = f"\\{order + 1}-grams:" if order < len(counts) else "\\end\\"
         if self._read_line() != heading.encode():
             raise self._make_error(f"expected {heading}: the file is truncated or out of order")
         if ngram_count != counts[order - 1]:
@@ -121,29 +123,39 @@ class _ArpaParser:
             raise self._make_error(f"{message} as before this line")
 
     def _read_unigrams(self, counts: list[int]) -> tuple[list[str], Array, Array]:
-        """Return the words by id, a table from their keys to their ids, and their logarithms."""
+        """Return the symbols by id, a table from their keys to their ids, and their logarithms."""
 
-        def convert(block: bytes, lines: ParsedLines) -> tuple[list[bytes], Array]:
-            return UNIGRAM_WORD.findall(block), lines.keys[:, 0].copy()
+        def convert(block: bytes, lines: ParsedLines) -> tuple[bytes, Array]:
+            is_word = mark_ranges(lines.last_words, len(block))
+            return np.frombuffer(block, np.uint8)[is_word].tobytes(), lines.keys[:, 0].copy()
 
         results, *arrays = zip(*self._parse_section(1, counts, convert), strict=True)
         logs, line_numbers = map(np.concatenate, arrays)
-        keys = np.concatenate([block_keys for _, block_keys in results])
-        data = b"\n".join(word for block_words, _ in results for word in block_words)
-        words = data.decode(errors="surrogateescape").split("\n")[: len(keys)]
-        index_by_word = dict(zip(reversed(words), range(len(words) - 1, -1, -1), strict=True))
-        if len(index_by_word) < len(words):
-            index = next(i for i, word in enumerate(words) if index_by_word[word] != i)
-            raise self._make_error(f"{words[index]!r} is listed twice", line_numbers[index])
-        if "<UNK>" in index_by_word:
-            index_by_word.setdefault("<unk>", index_by_word.pop("<UNK>"))
-        special_indices = [index_by_word.pop(word, len(words)) for word in SPECIAL_WORDS]
-        indices = np.array([*reversed(index_by_word.values()), *special_indices])
+        word_blocks, key_blocks = zip(*results, strict=True)
+        keys = np.concatenate(key_blocks)
+        text = (
+            b"".join(word_blocks).translate(SEPARATORS_TO_NEWLINES).decode(errors="surrogateescape")
+        )
+        words = text.split("\n")[:-1]
+        indices = np.arange(len(words))
+        duplicates = indices[find_values(build_slots(keys, indices, len(keys), 0), keys) != indices]
+        if len(duplicates):
+            raise self._make_error(
+                f"{words[duplicates[0]]!r} is listed twice", line_numbers[duplicates[0]]
+            )
+
+        end, unknown, start, capitalized = (
+            words.index(word) if word in words else len(words) for word in SPECIAL_WORDS
+        )
+        is_plain = ~np.isin(indices, [end, unknown, start, capitalized])
+        unknown = unknown if unknown < len(words) else capitalized
+        indices = np.append(indices[is_plain], [end, unknown, start])
         ids = np.full(len(words) + 1, len(indices) - 2)  # <UNK> beside <unk> is the same word
         ids[indices] = np.arange(len(indices))
         slots = build_slots(keys, ids[:-1], len(keys), len(indices))
         logs = np.vstack([logs, [MISSING_LOG_PROB, 0]])[indices]
-        return list(reversed(index_by_word)), slots, logs
+        symbols = _convert_words(list(itertools.compress(words, is_plain.tolist())), self._path)
+        return [*symbols, "\n"], slots, logs
 
     def _read_order(
         self, order: int, counts: list[int], slots: Array, builder: AutomatonBuilder
@@ -153,7 +165,8 @@ class _ArpaParser:
 
         def convert(_block: bytes, lines: ParsedLines) -> tuple[Array, Array]:
             words = find_values(slots, lines.keys.ravel()).reshape(-1, order)
-            return words, builder.find_contexts(words[:, :-1].clip(max=word_count - 1))
+            is_listed = words.max(initial=0) < word_count
+            return words, builder.find_contexts(words[:, :-1] if is_listed else words[:0])
 
         added = np.unique(
             np.vstack([np.empty((0, order), np.int32), *self.missing_contexts[order]]), axis=0
@@ -167,7 +180,7 @@ class _ArpaParser:
         self.missing_contexts[order - 1].append(added[contexts[: len(added)] < 0, :-1])
         part = slice(0, len(added))
         for (words, rows), logs, line_numbers in self._parse_section(order, counts, convert):
-            if words.max(initial=0) == word_count:
+            if len(rows) < len(words):
                 line_number = line_numbers[words.argmax() // order]
                 raise self._make_error("a word is not among the 1-grams", line_number)
             if rows.min(initial=0) < 0:
@@ -180,36 +193,39 @@ class _ArpaParser:
             log_backoffs[part] = logs[: len(log_backoffs), 1]
         if contexts.min(initial=0) < 0:
             return False
-        builder.add_order(contexts, tokens, log_probs, log_backoffs)
+        stored_indices = builder.add_order(contexts, tokens, log_probs, log_backoffs)
         if (index := builder.find_duplicate()) is not None:
-            raise self._make_error(f"this {order}-gram is listed twice", all_line_numbers[index])
+            line_number = all_line_numbers[stored_indices[index]]
+            raise self._make_error(f"this {order}-gram is listed twice", line_number)
         return True
 
     def read_content(self) -> ArpaContent | None:
         """Return None if `missing_contexts` has grown, which needs another pass."""
         counts = self._read_counts()
-        words, slots, logs = self._read_unigrams(counts)
+        symbols, slots, logs = self._read_unigrams(counts)
         added_count = sum(len(item) for arrays in self.missing_contexts.values() for item in arrays)
-        builder = AutomatonBuilder(len(logs) + sum(counts[1:]) + added_count, *convert_logs(logs.T))
+        builder = AutomatonBuilder(len(logs) + sum(counts[1:]) + added_count, *logs.T)
         if not all(
             self._read_order(order, counts, slots, builder) for order in range(2, len(counts) + 1)
         ):
             return None
         del slots
-        symbols = [*_convert_words(words, self._path), "\n"]
         vocabulary = Vocabulary("word", symbols, True, {"reads_markers": True})
         return ArpaContent(vocabulary, builder.finish_automaton())
 
 
 def _convert_words(words: list[str], path: Path) -> list[str]:
     """Return distinct words as the word unit reads them."""
-    text = OTHER_SPACE.sub(lambda match: f"<U+{ord(match[0]):04X}>", "\n".join(words))
+    text = "\n".join(words)
+    if not text.replace("\n", "").isprintable():
+        text = OTHER_SPACE.sub(lambda match: f"<U+{ord(match[0]):04X}>", text)
     if not text.isascii() and re.search("[\udc80-\udcff]", text):
         log.warning("%s has words that are not UTF-8, which no text will match", path)
     text = ESCAPED_WORD.sub("", text) if "\\<" in text else text
-    normalized_words = unicodedata.normalize("NFC", text).split("\n")[: len(words)]
-    is_distinct = text.isascii() or len(set(normalized_words)) == len(words)
-    return normalized_words if is_distinct else text.split("\n")
+    normalized_text = unicodedata.normalize("NFC", text)
+    if normalized_text != text and len(set(normalized_text.split("\n"))) == len(words):
+        text = normalized_text
+    return text.split("\n")[: len(words)]
 
 
 def read_arpa(path: Path) -> ArpaContent:

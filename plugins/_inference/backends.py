@@ -47,6 +47,7 @@ lazy from .._tree.search import TreeBackend
 
 TEXTS_PER_TASK = 2_500
 FINGERPRINT_SYMBOLS = 10_000
+FINGERPRINT_ELEMENTS = 200_000  # of each array
 MIN_HISTORY_LENGTH = 4_096  # a model that is not a backoff chain receives this many earlier tokens
 TRIM_INTERVAL = 128  # tokens between the checks of what a state's views still need
 MIN_SEARCHED_VOCABULARY = 500  # with fewer tokens, a tree's whole distribution is quicker
@@ -101,7 +102,8 @@ class Backend(ABC):
         """30 bits that are part of each state, and tell it from that of another model."""
         checksum = zlib.crc32(f"{type(self.model).__name__} {self.depth}".encode())
         for array in (self.counts.text.tokens, *self.model.state.values()):
-            checksum = zlib.crc32(np.ascontiguousarray(array), checksum)
+            stride = 1 + array.size // FINGERPRINT_ELEMENTS
+            checksum = zlib.crc32(array.ravel()[::stride].copy(), checksum)
         symbols = self.vocabulary.symbols
         stride = 1 + len(symbols) // FINGERPRINT_SYMBOLS
         sampled_symbols = ascii(symbols[::stride]).encode()

@@ -20,9 +20,7 @@ from harness import (
     get_code_points,
 )
 
-from .._reading.words import encode_lines, get_word_table
-
-UNKNOWN_TOKEN = "<unk>"
+from .._reading.words import UNKNOWN_WORD, encode_lines, get_word_table
 
 
 def _remove_padding(ids: Any, mask: Any) -> Any:
@@ -175,7 +173,7 @@ class TokenConverter:
     """Converts between ids and the tokens of the state methods, with little overhead per call.
 
     A token is a symbol of the vocabulary (a character, a word, or an integer for the other units),
-    UNKNOWN_TOKEN, or a string that is exactly one token.
+    UNKNOWN_WORD, or a string that is exactly one token.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -189,7 +187,7 @@ class TokenConverter:
 
     def get_token(self, token_id: int) -> Any:
         symbols = self._vocabulary.symbols
-        return symbols[token_id] if token_id < len(symbols) else UNKNOWN_TOKEN
+        return symbols[token_id] if token_id < len(symbols) else UNKNOWN_WORD
 
     def find_id(self, token: Any) -> int:
         vocabulary = self._vocabulary
@@ -201,7 +199,7 @@ class TokenConverter:
             is_plain_word = (
                 self._has_sentences and token.split() == [token] and is_normalized("NFC", token)
             )
-            if vocabulary.is_open and (is_plain_word or token == UNKNOWN_TOKEN):
+            if vocabulary.is_open and (is_plain_word or token == UNKNOWN_WORD):
                 return self._unknown_id
             if (symbol := vocabulary.get_unit().find_symbol(token)) is not None:
                 return vocabulary.ids[symbol]

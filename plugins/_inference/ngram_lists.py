@@ -60,7 +60,7 @@ type BlocksByDepth = list[list[NgramBlock]]  # from the contexts of length 1
 
 
 def quantize_logs(values: Array, max_value: float = np.inf) -> Array:
-    logs = np.log10(values.clip(10**LOG_ZERO, max_value))
+    logs = np.log10(values.clip(10**LOG_ZERO, max_value, dtype=float))
     logs *= 10**DECIMAL_COUNT
     return np.rint(logs, out=logs).astype(np.int32)
 

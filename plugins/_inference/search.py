@@ -6,6 +6,7 @@ import numpy as np
 
 from harness import (
     BOUNDARY,
+    PREFETCH_DISTANCE,
     Array,
     Document,
     DocumentId,
@@ -16,15 +17,19 @@ from harness import (
     get_clamped,
     inline_kernel,
     kernel,
+    map_in_threads,
     once_property,
     prefetch,
+    split_range,
 )
 
 from .._reading.matches import MatchIndex, mark_matches
+from .._reading.words import UNKNOWN_WORD
 from .._storage.model_file import FittedModel
 
-MAX_UNSEARCHED_SLOTS = 64  # comparing this many occurrences costs less than another search
-PREFETCH_SLOTS = 8
+MAX_UNSEARCHED_SLOTS = 500  # comparing this many occurrences costs less than another search
+SLOTS_PER_TASK = 60_000
+BLOCK_LENGTH = 8
 SURROUNDING_CHARACTERS = 40
 SURROUNDING_WORDS = 8
 MIN_CHARACTER_DEPTH = 8  # with fewer sorted tokens, each search would compare much of the text
@@ -42,56 +47,80 @@ def _count_equal(symbols: Array, position: int, tokens: Array, stop: int, max_le
 
 
 @kernel
+def _select_occurrences(symbols: Array, phrase: Array, positions: Array, shift: int) -> Array:
+    """Return those of `positions - shift` [n] at which `symbols` has `phrase`."""
+    length = len(phrase)
+    starts = np.empty(len(positions), np.int32)
+    count = 0
+    for index, position in enumerate(positions):
+        prefetch(symbols, get_clamped(positions, index + PREFETCH_DISTANCE) - shift)
+        start = position - shift
+        differs = not 0 <= start <= len(symbols) - length
+        offset = 0
+        while offset + BLOCK_LENGTH <= length and not differs:
+            for i in range(BLOCK_LENGTH):  # a fixed length compiles to one comparison
+                differs |= symbols[np.uint64(start + offset + i)] != phrase[np.uint64(offset + i)]
+            offset += BLOCK_LENGTH
+        while offset < length and not differs:
+            differs = symbols[np.uint64(start + offset)] != phrase[np.uint64(offset)]
+            offset += 1
+        starts[np.uint64(count)] = start
+        count += not differs
+    return starts[:count]
+
+
+@inline_kernel
+def _find_first_slot(trie: Trie, low: int, high: int, distance: int, token: int) -> int:
+    """Return the first slot in `low:high` with at least `token` at `distance`, or `high`."""
+    while low < high:
+        middle = (low + high) >> 1
+        if trie.symbols[trie.sorted_positions[middle] - distance] < token:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@kernel
 def _find_slots(trie: Trie, tokens: Array, stop: int) -> tuple[int, int, int]:
     """Return the slots of the longest suffix of `tokens[:stop]` that is sorted, and its length."""
     low = 0
     high = len(trie.sorted_positions)
     for length in range(1, min(trie.depth, stop) + 1):
         token = tokens[stop - length]
-        bounds = [low, high]
-        for side in range(2):  # the first slot with at least `token`, and the first with more
-            left = bounds[0]
-            right = high
-            while left < right:
-                middle = (left + right) >> 1
-                if trie.symbols[trie.sorted_positions[middle] - length] < token + side:
-                    left = middle + 1
-                else:
-                    right = middle
-            bounds[side] = left
-        if token == BOUNDARY or bounds[0] == bounds[1]:
+        new_low = _find_first_slot(trie, low, high, length, token)
+        new_high = _find_first_slot(trie, new_low, high, length, token + 1)
+        if token == BOUNDARY or new_low == new_high:
             return low, high, length - 1
-        low, high = bounds
+        low = new_low
+        high = new_high
     return low, high, min(trie.depth, stop)
 
 
 @kernel
-def _find_phrase_starts(trie: Trie, phrase: Array) -> Array:
-    """Compare `phrase` [n] with each occurrence of a rare one of its parts that the trie sorts."""
-    positions = trie.sorted_positions
-    best_stop = 0
-    stop = len(phrase)
-    while stop > 0 and (not best_stop or len(positions) > MAX_UNSEARCHED_SLOTS):
+def _find_rare_part(trie: Trie, phrase: Array) -> tuple[int, int, int]:
+    """Return the slots of a rare part of `phrase` [n] that the trie sorts, and where it ends."""
+    best = (0, len(trie.sorted_positions) + 1, 0)
+    for stop in range(len(phrase), 0, -1 - trie.depth // 3):
         low, high, length = _find_slots(trie, phrase, stop)
-        if length == len(phrase):
-            return trie.sorted_positions[low:high] - np.int32(length)
         if length < min(trie.depth, stop) and phrase[stop - length - 1] != BOUNDARY:
-            return np.empty(0, np.int32)
-        if high - low < len(positions) or not best_stop:
-            positions = trie.sorted_positions[low:high]
-            best_stop = stop
-        stop -= 1 + trie.depth // 3
-    starts = np.empty(len(positions), np.int32)
-    count = 0
-    for index, position in enumerate(positions):
-        prefetch(trie.symbols, get_clamped(positions, index + PREFETCH_SLOTS))
-        end = position + len(phrase) - best_stop
-        if end <= len(trie.symbols):
-            starts[count] = end - len(phrase)
-            count += _count_equal(trie.symbols, end, phrase, len(phrase), len(phrase)) == len(
-                phrase
-            )
-    return starts[:count]
+            return 0, 0, stop  # this part does not occur
+        if high - low < best[1] - best[0]:
+            best = (low, high, stop)
+        if high - low <= MAX_UNSEARCHED_SLOTS or length == stop:
+            break
+    return best
+
+
+def _find_phrase_starts(trie: Trie, phrase: Array) -> Array:
+    low, high, stop = _find_rare_part(trie, phrase)
+
+    def select_starts(slots: slice) -> Array:
+        return _select_occurrences(trie.symbols, phrase, trie.sorted_positions[slots], stop)
+
+    if high - low <= SLOTS_PER_TASK:
+        return select_starts(slice(low, high))
+    return np.concatenate(map_in_threads(select_starts, split_range(high, SLOTS_PER_TASK, low)))
 
 
 @kernel
@@ -138,23 +167,35 @@ class TextSearch:
 
     @once_property
     def _omitted_symbols(self) -> set[Any]:
-        return set(self._fitted.omitted_symbols) - {"<unk>"}  # a literal one is kept as it is
+        return set(self._fitted.omitted_symbols) - {UNKNOWN_WORD}  # a literal one is kept as it is
+
+    def _list_symbols(self, phrase: Document) -> list[Any]:
+        if self._unit.is_character_level:
+            return list(phrase) if isinstance(phrase, str) else phrase.tolist()
+        coded = self._unit.encode_documents([phrase])
+        symbol_by_code = dict(zip(coded.codes.tolist(), coded.symbols, strict=True))
+        symbols = [symbol_by_code[code] for code in coded.parts[0].tolist() if code >= 0]
+        ends_line = str(phrase).rstrip(" ").endswith("\n")
+        return symbols[:-1] if self._unit.has_sentences and not ends_line else symbols
 
     def _encode_phrase(self, phrase: Document) -> Array | None:
-        """Return its ids, without a first or a last marker; or None if train lacks a symbol."""
+        """Return its ids, with the markers between sentences; or None if train lacks a symbol."""
         vocabulary = self._vocabulary
-        coded = self._unit.encode_documents([phrase])
-        for symbol in coded.symbols:
-            if symbol in self._omitted_symbols:
-                raise HarnessError(f"the model has replaced {symbol!r} with the unknown token")
-            if symbol not in vocabulary.ids and (symbol != "<unk>" or not vocabulary.is_open):
-                return None
-        tokens = vocabulary.convert_codes(coded).tokens[1:-1]
-        if self._unit.has_sentences:
-            tokens = tokens[1:] if str(phrase).rstrip(" ").endswith("\n") else tokens[1:-1]
-        if not len(tokens):
+        symbols = self._list_symbols(phrase)
+        if not symbols:
             raise HarnessError("the phrase has no tokens")
-        return tokens
+        if omitted_symbols := self._omitted_symbols.intersection(symbols):
+            raise HarnessError(
+                f"the model has replaced {min(omitted_symbols)!r} with the unknown token"
+            )
+        tokens = []
+        for index, symbol in enumerate(symbols):
+            if index and symbols[index - 1] == "\n" and self._unit.has_sentences:
+                tokens += [BOUNDARY, vocabulary.sentence_start_id]
+            if symbol not in vocabulary.ids and not (symbol == UNKNOWN_WORD and vocabulary.is_open):
+                return None
+            tokens.append(vocabulary.ids.get(symbol, vocabulary.unknown_id))
+        return np.array(tokens, self._text.tokens.dtype)
 
     def _find_documents(self, positions: Array) -> Array:
         return self._text.document_starts.searchsorted(positions) - 1

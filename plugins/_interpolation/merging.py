@@ -56,7 +56,7 @@ def merge_members(mixture: Interpolation) -> BackoffAutomaton:
     vocab_size = mixture.components.counts.text.vocabulary.size
     root = _compute_probabilities(mixture, np.arange(vocab_size)[:, None])
     capacity = vocab_size + 1 + sum(len(automaton.tokens) for automaton in automata)
-    builder = AutomatonBuilder(capacity, np.append(root, 0), np.ones(vocab_size + 1))
+    builder = AutomatonBuilder(capacity, np.append(np.log10(root), 0), np.zeros(vocab_size + 1))
     member_orders = map(_list_member_ngrams, mixture.members.values(), automata, strict=True)
     for parts in itertools.zip_longest(*member_orders):
         words = np.vstack([part for part in parts if part is not None])
@@ -67,9 +67,8 @@ def merge_members(mixture: Interpolation) -> BackoffAutomaton:
         contexts = contexts[indices]
         probabilities = _compute_probabilities(mixture, words[indices])
         no_backoffs = np.zeros(len(indices))
-        lower = builder.add_order(
-            contexts, words[indices, -1], np.log10(probabilities), no_backoffs
-        )
+        builder.add_order(contexts, words[indices, -1], np.log10(probabilities), no_backoffs)
+        lower = builder.compute_lower_probabilities(contexts)
         rows, row_indices = np.unique_inverse(contexts)
         remaining_mass = np.maximum(1 - np.bincount(row_indices, probabilities), MIN_MASS)
         lower_mass = np.maximum(1 - np.bincount(row_indices, lower), MIN_MASS)

@@ -18,6 +18,7 @@ from harness import (
     prefetch,
 )
 
+UNKNOWN_WORD = "<unk>"  # the spelling of the unknown token, which a text can have too
 NEWLINE = ord("\n")
 HIGHEST_SPACE = 0x3000
 # Indexed with `get_clamped`, so the last element stands for all higher code points.

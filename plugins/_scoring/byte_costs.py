@@ -16,9 +16,8 @@ from harness import (
     once_property,
 )
 
+from .._reading.words import UNKNOWN_WORD
 from .spelling import LOSS_PER_BYTE, SpellingModel, sample_words
-
-UNKNOWN_WORD = "<unk>"  # when it is literal, it has no spelling
 
 
 class ByteCosts(NamedTuple):

@@ -56,17 +56,17 @@ def is_automaton_valid(automaton: BackoffAutomaton, vocab_size: int) -> bool:
     slot_count = 1 << (automaton.entry_table.size // 2).bit_length()  # equal only for a power of 2
     layouts = [  # the array, its type, its length, and an exclusive upper bound of its values
         (automaton.backoff_rows, np.int32, row_count, row_count),
-        (automaton.offsets, np.int64, row_count + 1, entry_count + 1),
+        (automaton.offsets, np.signedinteger, row_count + 1, entry_count + 1),
         (automaton.tokens, np.int32, entry_count, vocab_size + 1),
         (automaton.entry_table, np.int32, slot_count, entry_count),
         (automaton.root, np.float64, vocab_size, np.inf),
-        (automaton.backoff, np.float64, row_count, np.inf),
-        (automaton.probabilities, np.float64, entry_count, np.inf),
+        (automaton.backoff, np.floating, row_count, np.inf),
+        (automaton.probabilities, np.floating, entry_count, np.inf),
         (automaton.next_rows, np.int32, entry_count, row_count),
         (automaton.root_next_rows, np.int32, vocab_size + 2, row_count),
     ]
     for array, dtype, length, limit in layouts:
-        has_layout = array.dtype == dtype and array.shape == (length,) and length > 0
+        has_layout = np.issubdtype(array.dtype, dtype) and array.shape == (length,) and length > 0
         if not (has_layout and 0 <= array.min() <= array.max() < limit):
             return False
     has_empty_slot = not automaton.entry_table.all()

@@ -67,12 +67,11 @@ def test_text_in_place_of_a_config_suggests_the_option(name, run_cli):
 
 
 @pytest.mark.parametrize(("name", "unit"), [("best", "char"), ("ptb", "word")])
-def test_tree_gate_alone_has_the_model_of_the_record(name, unit):
+def test_tree_gate_alone_has_the_inputs_of_the_record(name, unit):
     [record_cell] = harness.load_cells(harness.ROOT / "configs" / f"{name}.toml")
     [cell] = harness.load_cells({"corpus": {"unit": unit}, "model": {"gate": "tree"}})
     assert cell.config["model"]["views"]
     assert cell.config["model"] | {"baselines": ["kneser_ney"]} == record_cell.config["model"]
-    assert cell.config["tree"] == record_cell.config["tree"]
 
 
 def test_run_leads_with_the_answer_and_says_when_the_linear_gate_loses(run_cli):

@@ -9,9 +9,9 @@ import numpy as np
 
 from harness import Array, CharacterUnit, CodedDocuments, Config, Document, HarnessError, plugin
 
+from ..._reading.words import UNKNOWN_WORD
 from ._word_codes import encode_words, find_word_offsets
 
-UNKNOWN_WORD = "<unk>"
 # Each starts with a literal, which the regular expression engine finds quickly.
 START_MARKER = re.compile(r"\n([^\S\n]*)<s>(?!\S)")
 END_MARKER = re.compile(r"</s>(?<!\S</s>)(?=[^\S\n]*$)", re.MULTILINE)

@@ -48,14 +48,16 @@ def score_text(path, text):
     return LanguageModel.load(path).log_probs(text) / math.log(10)
 
 
-def write_random_arpa(seed, has_all_prefixes):
-    """Write a model whose n-grams need not have their suffixes, and return its order."""
+def write_random_arpa(seed, has_all_prefixes, max_backoff):
+    """Write a model whose n-grams need not have their suffixes, and return sentences to score."""
     generator = random.Random(seed)
     words = [*"abcd", *(f"w{index}" for index in range(20)), "<unk>"]
     orders = [[(word,) for word in [*words, "<s>", "</s>"]]]
     for _ in range(generator.randint(1, 4)):
         prefixes = [ngram for ngram in orders[-1] if ngram[-1] != "</s>"]
         ngrams = [(*prefix, word) for prefix in prefixes for word in [*words, "</s>"]]
+        lower = set(orders[-1])
+        ngrams = [item for item in ngrams if item[1:] in lower or generator.random() < 0.05]
         shares = [0.7 if set(ngram[:-1]) <= {*"abcd", "<s>"} else 0.01 for ngram in ngrams]
         orders.append(
             [item for item, share in zip(ngrams, shares, strict=True) if generator.random() < share]
@@ -67,7 +69,7 @@ def write_random_arpa(seed, has_all_prefixes):
         lines += ["", f"\\{order}-grams:"]
         for ngram in generator.sample(ngrams, len(ngrams)):
             has_backoff = order < len(orders) and generator.random() < 0.8
-            backoff = f"\t{generator.uniform(-1, 0.2 * has_all_prefixes):.6g}" * has_backoff
+            backoff = f"\t{generator.uniform(-1, max_backoff):.6g}" * has_backoff
             lines.append(f"{-(generator.random() ** 8) * 3:.6g}\t{' '.join(ngram)}{backoff}")
     Path("model.arpa").write_text("\n".join([*lines, "", "\\end\\", ""]))
     lengths = [generator.randint(1, 9) for _ in range(100)]
@@ -78,7 +80,7 @@ def write_random_arpa(seed, has_all_prefixes):
 @pytest.mark.parametrize("seed", range(5))
 def test_scores_and_distributions_match_the_reference(seed, has_all_prefixes, monkeypatch):
     monkeypatch.setattr("harness.plugins._arpa.reader.BLOCK_BYTES", 300)
-    sentences = write_random_arpa(seed, has_all_prefixes)
+    sentences = write_random_arpa(seed, has_all_prefixes, max_backoff=0.2 * has_all_prefixes)
     reference = ArpaModel(Path("model.arpa").read_text(), has_all_prefixes)
     expected = [item for words in sentences for item in reference.score_sentence([*words, "</s>"])]
     text = "\n".join(map(" ".join, sentences))
@@ -96,7 +98,7 @@ def test_scores_and_distributions_match_the_reference(seed, has_all_prefixes, mo
 @pytest.mark.parametrize("seed", range(5))
 def test_scores_match_kenlm(seed):
     kenlm = pytest.importorskip("kenlm", reason="docs/benchmarks.md explains how to build KenLM")
-    lines = list(map(" ".join, write_random_arpa(seed, has_all_prefixes=True)))
+    lines = list(map(" ".join, write_random_arpa(seed, has_all_prefixes=True, max_backoff=0)))
     kenlm_model = kenlm.Model("model.arpa")
     expected = [score for line in lines for score, *_ in kenlm_model.full_scores(line)]
     assert score_text("model.arpa", "\n".join(lines)) == pytest.approx(expected, abs=1e-4)
@@ -148,13 +150,13 @@ def test_file_of_unigrams_is_read():
         ("-0.2\ta b", "-0.2\ta b\t-1\t-1", ":15: expected"),
         ("-0.2\ta b", "-0.2\ta c", ":15: a word is not among the 1-grams"),
         ("-0.2\ta b", "-0.2\t<s> a", ":15: this 2-gram is listed twice"),
-        ("-0.6\tb", "-0.6\ta", ":11: 'a' is listed twice"),
+        ("-0.6\tb", "-0.6\ta", ":10: 'a' is listed twice"),
         ("ngram 2=3", "ngram 2=2", ":18: the header counts 2 2-grams, not 3"),
         ("ngram 1=5", "ngram 1=4", ":13: the header counts 4 1-grams, not 5"),
         ("ngram 2=3", "ngram 2=99999999999999", "needs about"),
         ("ngram 2=3\n", "", ":3: the orders must be"),
         ("\\end\\\n", "", r":20: expected \\end"),
-        ("\\2-grams:", "\\3-grams:", r":13: expected \\2-grams:"),
+        ("\\2-grams:", "\\3-grams:", r":13: expected .* or \\2-grams:"),
         ("\\data\\", "iARPA\n\\data\\", ":1: .*compile-lm"),
         ("\\data\\", "", "is not a saved model or an ARPA file"),
     ],
