@@ -304,6 +304,12 @@ def cache_per_owner[Owner: CacheOwner, *Arguments, T](
     return get_cached
 
 
+def list_values[T](values: T | Iterable[T]) -> list[T]:
+    """Return `values` as a list, in which a single string, path or function is one element."""
+    is_collection = isinstance(values, Iterable) and not isinstance(values, str)
+    return list(cast(Iterable[T], values)) if is_collection else [cast(T, values)]
+
+
 def once_property[Owner: CacheOwner, T](method: Callable[[Owner], T]) -> cached_property[T]:
     """A `cached_property` that is computed once even when threads read it concurrently."""
     return cached_property(cache_per_owner(method))
@@ -4099,7 +4105,7 @@ def read_config(
         config = _normalize_tables(_read_toml(path), path.absolute().parent, schema)
 
     overridden_keys = []
-    for override in overrides:
+    for override in list_values(overrides):
         table, name, value = _parse_override(override)
         change = _normalize_tables({table: {name: value} if name else value}, Path.cwd(), schema)
         if name:

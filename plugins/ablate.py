@@ -11,6 +11,7 @@ from harness import (
     GridCell,
     HarnessError,
     RunComponents,
+    list_values,
     log,
     read_config,
     read_corpus,
@@ -35,7 +36,7 @@ def _register_functions(
 ) -> tuple[Config, list[str]]:
     """Return `config` with the functions among `items` as inline plugins, and all their names."""
     names = []
-    for item in items:
+    for item in list_values(items):
         key = "views" if getattr(item, "plugin_kind", None) == "view" else "features"
         named = read_config({"plugins": config.get("plugins", {}), "model": {key: item}})
         config = config | {"plugins": named["plugins"]}

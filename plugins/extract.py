@@ -6,16 +6,30 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import tomli_w
 
-from harness import Array, CharacterUnit, HarnessError, compute_sha256, report_progress, split_range
+from harness import (
+    Array,
+    CharacterUnit,
+    Config,
+    ConfigSource,
+    HarnessError,
+    compute_sha256,
+    log,
+    read_config,
+    report_progress,
+    split_range,
+    validate_config,
+)
 
 from ._activations.recorder import SaeRecorder
-from ._activations.recording import EXTRACT_OUTPUT_KIND, SHARD_VERSION
+from ._activations.recording import EXTRACT_OUTPUT_KIND, SHARD_VERSION, FiringChunk
+from ._activations.scan import scan_tokens
+from ._activations.settings import SETTINGS
 from ._reading.documents import DocumentReader
 from ._reading.files import find_files
 from ._storage.guard import OutputGuard, encode_json, get_output_kind, validate_output_directory
 from ._tokenizers.files import TOKENIZER_FILE
-from ._tokenizers.text import TokenDecoder
 
 DEFAULT_CONTEXT_LENGTH = 128
 DEFAULT_SHARD_ROWS = 256
@@ -23,13 +37,13 @@ DEFAULT_BATCH_ROWS = 16
 MANIFEST_FILE = "extract.json"
 VOCABULARY_FILE = "vocabulary.json"
 CONFIG_FILE = "programs.toml"
+SCAN_CONFIG_FILE = "scanned.toml"
 SHARD_PATTERN = "shard-*.npz"
-CONFIG_TEXT = f"""# Which tokens and contexts make these features fire?
+SCAN_FILE = "vocabulary.scan"  # not .npz, so that a directory's shards do not include it
+CONFIG_HEADER = f"""# Which tokens and contexts make these features fire?
 
 [activations]
 path = "{SHARD_PATTERN}"
-vocabulary = "{VOCABULARY_FILE}"
-tokenizer = "{TOKENIZER_FILE}"
 """
 
 
@@ -37,34 +51,65 @@ class _TokenizerInput(CharacterUnit):
     needs_utf8 = True
 
 
-def _write_shard(file: IO[bytes], recorder: SaeRecorder, rows: Array, batch_rows: int) -> None:
-    chunks = []
-    for part in split_range(len(rows), batch_rows):
-        report_progress("rows of the current shard", part.start, len(rows))
-        for chunk in recorder.record_firings(rows[part]):
-            chunks.append(chunk._replace(positions=chunk.positions + part.start * rows.shape[1]))
+def _write_shard(
+    file: IO[bytes], recorder: SaeRecorder, tokens: Array, chunks: list[FiringChunk], **arrays: Any
+) -> None:
     positions, features, values = map(np.concatenate, zip(*chunks, strict=True))
     np.savez_compressed(
         file,
-        tokens=rows,
-        indptr=np.searchsorted(positions, np.arange(rows.size + 1)),
+        tokens=tokens,
+        indptr=np.searchsorted(positions, np.arange(tokens.size + 1)),
         feature=features,
         value=values,
         width=recorder.sae.cfg.d_sae,
         excluded=recorder.excluded_ids,
         signed=(values < 0).any(),
         version=SHARD_VERSION,
+        **arrays,
     )
+
+
+def _record_rows(recorder: SaeRecorder, rows: Array, batch_rows: int) -> list[FiringChunk]:
+    chunks = []
+    for part in split_range(len(rows), batch_rows):
+        report_progress("rows of the current shard", part.start, len(rows))
+        for chunk in recorder.record_firings(rows[part]):
+            chunks.append(chunk._replace(positions=chunk.positions + part.start * rows.shape[1]))
+    return chunks
 
 
 def _write_tokenizer_files(directory: Path, guard: OutputGuard, recorder: SaeRecorder) -> None:
     """Write the files that `directory` does not contain yet."""
-    tokenizer = recorder.tokenizer.backend_tokenizer
-    if not (directory / TOKENIZER_FILE).exists():
-        guard.write_bytes(directory / TOKENIZER_FILE, tokenizer.to_str().encode())
+    if recorder.fast_tokenizer and not (directory / TOKENIZER_FILE).exists():
+        guard.write_bytes(directory / TOKENIZER_FILE, recorder.fast_tokenizer.to_str().encode())
     if not (directory / VOCABULARY_FILE).exists():
-        strings = TokenDecoder(tokenizer).list_strings()
-        guard.write_bytes(directory / VOCABULARY_FILE, encode_json(strings))
+        guard.write_bytes(directory / VOCABULARY_FILE, encode_json(recorder.list_token_strings()))
+
+
+def _read_programs_config(source: ConfigSource) -> Config:
+    config = read_config(source, schema=SETTINGS)
+    config.pop("grid", None)
+    return validate_config(config, SETTINGS)
+
+
+def _write_scan(
+    path: Path, guard: OutputGuard, recorder: SaeRecorder, config: Config, batch_rows: int
+) -> None:
+    guard.require_replaceable(path)
+    tokens, chunks, row_count = scan_tokens(recorder, config, batch_rows)
+    with guard.open(path) as file:
+        _write_shard(file, recorder, tokens, chunks, prefix_rows=row_count)
+
+
+def _write_config(directory: Path, guard: OutputGuard) -> None:
+    """Name the files that `directory` has, unless the user has edited its config."""
+    path = directory / CONFIG_FILE
+    files = {"vocabulary": VOCABULARY_FILE, "tokenizer": TOKENIZER_FILE, "scan": SCAN_FILE}
+    lines = [f'{key} = "{name}"\n' for key, name in files.items() if (directory / name).exists()]
+    if not path.exists() or get_output_kind(path) == EXTRACT_OUTPUT_KIND:
+        guard.write_bytes(path, "".join([CONFIG_HEADER, *lines]).encode())
+    elif (directory / SCAN_FILE).exists() and SCAN_FILE.encode() not in path.read_bytes():
+        log.warning("%s was edited: add %s to its [activations]", path, lines[-1].strip())
 
 
 def _find_changed_settings(manifest_path: Path, manifest: dict[str, Any]) -> list[str]:
@@ -88,12 +133,13 @@ def _prepare_directory(directory: Path, guard: OutputGuard, manifest: dict[str, 
         )
     if changed_settings:
         guard.require_replaceable(manifest_path)
-        guard.delete_files([*shard_paths, directory / VOCABULARY_FILE, directory / TOKENIZER_FILE])
+        other_paths = [directory / name for name in (VOCABULARY_FILE, TOKENIZER_FILE, SCAN_FILE)]
+        guard.delete_files([*shard_paths, *other_paths])
         guard.write_bytes(manifest_path, encode_json(manifest))
 
 
 def extract_activations(
-    text: Sequence[str | Path],
+    text: str | Path | Sequence[str | Path],
     sae: str,
     out: str | Path,
     model: str | None = None,
@@ -107,6 +153,7 @@ def extract_activations(
     force: bool = False,
     format: str | None = None,
     field: str | None = None,
+    scan_vocabulary: bool = False,
 ) -> Path:
     """Write the shards that `out` does not contain yet. Return a config for `harness programs`."""
     directory = validate_output_directory(out)
@@ -124,7 +171,8 @@ def extract_activations(
     recorder.require_row_memory(context_length)
     token_rows = recorder.tokenize_rows(documents, context_length)[:rows]
     if not len(token_rows):
-        raise HarnessError(f"{text[0]} is empty")
+        raise HarnessError(f"{text_paths[0]} is empty")
+    recorded_rows = recorder.mask_rows(token_rows)
 
     manifest = recorder.describe_networks() | {
         "rows": compute_sha256(token_rows.tobytes()),
@@ -138,8 +186,34 @@ def extract_activations(
         path = directory / f"shard-{number:05}.npz"
         if get_output_kind(path) != EXTRACT_OUTPUT_KIND:
             with guard.open(path) as file:
-                _write_shard(file, recorder, token_rows[part], batch)
-    config_path = directory / CONFIG_FILE
-    if not config_path.exists():
-        guard.write_bytes(config_path, CONFIG_TEXT.encode())
-    return config_path
+                chunks = _record_rows(recorder, token_rows[part], batch)
+                _write_shard(file, recorder, recorded_rows[part], chunks)
+    _write_config(directory, guard)
+    if scan_vocabulary and get_output_kind(directory / SCAN_FILE) != EXTRACT_OUTPUT_KIND:
+        config = _read_programs_config(directory / CONFIG_FILE)
+        _write_scan(directory / SCAN_FILE, guard, recorder, config, batch)
+        _write_config(directory, guard)
+    return directory / CONFIG_FILE
+
+
+def scan_activations(
+    activations: str | Path,
+    sae: str,
+    out: str | Path,
+    model: str | None = None,
+    sae_id: str | None = None,
+    batch: int = DEFAULT_BATCH_ROWS,
+    device: str | None = None,
+    force: bool = False,
+) -> Path:
+    """Scan the vocabulary for the config `activations`. Return a copy of it that uses the scan."""
+    directory = validate_output_directory(out)
+    config = _read_programs_config(activations)
+    guard = OutputGuard(EXTRACT_OUTPUT_KIND, force, [Path(activations)])
+    guard.require_replaceable(directory / SCAN_CONFIG_FILE)
+    recorder = SaeRecorder(model, sae, sae_id, device)
+    _write_scan(directory / SCAN_FILE, guard, recorder, config, batch)
+    given_config = read_config(activations, schema=SETTINGS)
+    given_config["activations"]["scan"] = SCAN_FILE
+    guard.write_bytes(directory / SCAN_CONFIG_FILE, tomli_w.dumps(given_config).encode())
+    return directory / SCAN_CONFIG_FILE

@@ -25,6 +25,7 @@ from harness import (
     cache_per_owner,
     is_stream,
     list_further_inputs,
+    list_values,
     load_cells,
     log_shadowing_files,
     make_unknown_name_error,
@@ -125,7 +126,7 @@ class LanguageModel:
         path = locate_model_file(Path(path))
         if not is_array_file(path):
             return cls(load_arpa(path), path.absolute(), backend=backend)
-        file = ModelFile(path, plugin_directories)
+        file = ModelFile(path, list_values(plugin_directories))
         language_model = cls(file.model, file.path.absolute(), file, backend)
         if file.edited_plugins:
             language_model.get_model()  # verifies the file now
@@ -134,7 +135,7 @@ class LanguageModel:
     def save(self, path: str | Path, force: bool = False, automata: Iterable[str] = ()) -> None:
         """`automata` names the backoff chains, such as "gate", to store precomputed as well."""
         self.components.registry.require_plugin_files("saving a model")
-        names = [automata] if isinstance(automata, str) else automata
+        names = list_values(automata)
         roles = [self.get_role(name) for name in names]
         roles = [role for role in roles if not hasattr(self.get_model(role), "automaton")]
         with self.make_output_guard("saved model", force).open(Path(path)) as file:

@@ -19,6 +19,10 @@ from harness import (
     validate_config,
 )
 
+from ._activations.detection import DetectionScorer
+from ._activations.evaluation import ClauseEvaluator
+from ._activations.examples import get_clauses
+from ._activations.position_codes import PositionCodes
 from ._activations.program import LEARNER, Program
 from ._activations.settings import SETTINGS
 from ._activations.source import count_lines
@@ -29,6 +33,24 @@ from ._storage.run_directory import RunDirectory
 
 VALID_SHARE = 0.2  # of the train rows
 CELL_FIELDS = ("varied", "valid", "mean_test_f1", "mean_size", "median_lines", "intervals")
+
+
+def _add_detection_scores(programs: list[Program], table: ActivationTable) -> None:
+    """A program whose source is outside the clause language gets only its `train_maximum`."""
+    maxima = table.train_maxima.tolist()
+    test_table = table.select_test_rows()
+    evaluator = ClauseEvaluator(PositionCodes(test_table))
+    scorer = DetectionScorer(test_table)
+    for program in programs:
+        feature = program["feature"]
+        program["train_maximum"] = maxima[feature] if feature < len(maxima) else 0.0
+        try:
+            matches = evaluator.find_matches(get_clauses(program))
+        except HarnessError:
+            continue
+        outcome = evaluator.evaluate_matches(feature, matches)
+        fields = scorer.compute_fields(outcome, program["train_maximum"])
+        program |= {f"test_{name}": value for name, value in fields.items()}
 
 
 class _ProgramFitter:
@@ -58,11 +80,12 @@ class _ProgramFitter:
             program |= assess_score(program["test_f1"], program["test_firings"], table.test_length)
             if table.labels:
                 program["label"] = table.labels[program["feature"]]
+        _add_detection_scores(programs, table)
 
         dead_features = [feature for feature, item in enumerate(programs_by_feature) if not item]
         return {
             "config": config,
-            **summarize_programs(programs, ["train_", "test_"]),
+            **summarize_programs(programs, ["train_", "test_"], "test_"),
             "features": len(programs_by_feature),
             "stated_features": table.stated_feature_count,
             "dead": len(dead_features),

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from harness import Batch, HarnessError, Model, Text, format_cell_model_name, is_stream
+from harness import Batch, HarnessError, Model, Text, format_cell_model_name, is_stream, list_values
 
 from ._html import run_report
 from ._html.ablation_report import add_ablation, add_selection
@@ -104,7 +104,7 @@ def write_report(
 
     The default is the run's directory, or for several runs the working directory.
     """
-    names = [run] if isinstance(run, str | Path) else run
+    names = list_values(run)
     stored_runs = [read_run(name, "run" if len(names) > 1 else None) for name in names]
     stored_run = stored_runs[0]
     record = stored_run.record

@@ -21,6 +21,7 @@ from harness import (
     Vocabulary,
     format_names,
     is_stream,
+    list_values,
 )
 
 from ._inference.backends import CONTEXTS_PER_CALL, Backend
@@ -296,7 +297,7 @@ def _list_output_paths(
     paths: list[Path], files: Sequence[str | Path], out: str | Path
 ) -> list[Path]:
     """Return `out` for one named file. Otherwise, mirror `paths` in the directory `out`."""
-    is_one_file = len(paths) == 1 and list(map(Path, files)) == paths
+    is_one_file = len(paths) == 1 and list(map(Path, list_values(files))) == paths
     is_directory = Path(out).is_dir() or str(out).endswith("/")
     if is_one_file and not is_directory:
         return [Path(out)]

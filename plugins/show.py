@@ -6,19 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from harness import HarnessError, format_table
+from harness import ConfigSource, HarnessError, format_table
 
 from ._activations.examples import Example, ExampleFinder, get_clauses, open_run_table
+from ._activations.other_text import open_other_table, resolve_other_config
 from ._activations.program import Program
 from ._activations.source import format_short_form
+from ._activations.table import ActivationTable
 from ._storage.program_store import load_programs
 from ._storage.run_store import StoredRun, read_run
 
 METRICS = ("precision", "recall", "f1", "firings", "correlation")
 
 
-def _find_program(run: StoredRun, feature: int) -> Program:
-    for program in load_programs(run):
+def _find_program(run: StoredRun, programs: list[Program], feature: int) -> Program:
+    for program in programs:
         if program["feature"] == feature:
             return program
     feature_count = run.record["features"]
@@ -32,12 +34,12 @@ def _format_example(example: Example) -> str:
     return f"{example.split:5} {example.value:7.3g}  {text}"
 
 
-def _format_examples(run: StoredRun, program: Program, count: int) -> list[str]:
+def _format_examples(table: ActivationTable, program: Program, count: int) -> list[str]:
     try:
         clauses = get_clauses(program)
     except HarnessError as error:
         return [f"no examples, because {error}"]
-    finder = ExampleFinder(open_run_table(run.record))
+    finder = ExampleFinder(table)
     sections = []
     for outcome, examples in finder.find_examples(program, clauses, count).items():
         heading = f"{outcome}:" if examples else f"{outcome}: none"
@@ -45,11 +47,22 @@ def _format_examples(run: StoredRun, program: Program, count: int) -> list[str]:
     return sections
 
 
-def show_feature(run: str | Path, feature: int, count: int = 5) -> str:
-    """Return what `harness show` prints, with up to `count` examples of each outcome."""
+def show_feature(
+    run: str | Path, feature: int, count: int = 5, activations: ConfigSource | None = None
+) -> str:
+    """Return what `harness show` prints, with up to `count` examples of each outcome.
+
+    They are from the run's own text, or from the config `activations`, as `apply` reads it.
+    """
     stored_run = read_run(run, "programs")
-    program = _find_program(stored_run, feature)
-    example_sections = _format_examples(stored_run, program, count)
+    programs = load_programs(stored_run)
+    program = _find_program(stored_run, programs, feature)
+    if activations:
+        config = resolve_other_config(stored_run.record, activations)
+        table = open_other_table(stored_run.record, programs, config)
+    else:
+        table = open_run_table(stored_run.record)
+    example_sections = _format_examples(table, program, count)
     title = program.get("label", f"feature {feature}")
     metrics = [metric for metric in METRICS if f"test_{metric}" in program]
     rows = [

@@ -13,6 +13,7 @@ from harness import (
     HarnessError,
     add_defaults,
     apply_presets,
+    list_values,
     load_cells,
     nest_parameter_tables,
     read_config,
@@ -35,7 +36,7 @@ def replace_corpus(config: ConfigSource, paths: Sequence[str | Path]) -> Config:
     corpus_config = {
         key: item for key, item in tables.get("corpus", {}).items() if key in TOKEN_KEYS
     }
-    tables["corpus"] = corpus_config | {"path": list(map(str, paths))}
+    tables["corpus"] = corpus_config | {"path": list(map(str, list_values(paths)))}
     tables.pop("split", None)
     for key in list(tables.get("grid", {})):
         table, _, name = key.partition(".")
@@ -88,7 +89,7 @@ def survey_models(
 ) -> list[dict[str, Any]]:
     """Return what `harness run --corpus PATH --json` prints. `out` also gets BEST_CONFIG_FILE."""
     runner = StoringRunner(out, scheduler, force)
-    guard = OutputGuard("best config", force, list(map(Path, paths)))
+    guard = OutputGuard("best config", force, list(map(Path, list_values(paths))))
     if out:
         guard.require_replaceable(Path(out, BEST_CONFIG_FILE))
     given_config = read_config(replace_corpus({}, paths), overrides)

@@ -80,10 +80,12 @@ class Clause(TypedDict):
     Attributes:
         fires: false for an exception.
         when: the required value of each test, by name, or a list of alternatives.
-        support: at how many positions it holds.
+        support: at how many positions it holds; for an exception, of those that it overrules.
         firings: at how many of those the feature fires.
         gain: how much the program's F1 would fall without it.
         strength: the mean activation where it is the first clause of a prediction.
+        words: the most frequent words that its stems match.
+        is_rare: whether it is the list of rare and unseen tokens, strongest first.
     """
 
     fires: bool
@@ -92,6 +94,8 @@ class Clause(TypedDict):
     firings: NotRequired[int]
     gain: NotRequired[float]
     strength: NotRequired[float]
+    words: NotRequired[list[str]]
+    is_rare: NotRequired[bool]
 
 
 def list_alternatives(value: Any) -> list[Any]:

@@ -45,6 +45,33 @@ class Predictions(NamedTuple):
     clause_indices: Array
 
 
+class ClauseMatches(NamedTuple):
+    """Where each clause holds, among the positions at which some firing clause does.
+
+    Attributes:
+        positions: those positions, ascending.
+        position_indices, clause_indices: [match_count] an index into `positions`, and a clause.
+        fires: bool [clause_count].
+    """
+
+    positions: Array
+    position_indices: Array
+    clause_indices: Array
+    fires: Array
+
+    def find_first_clauses(self, fires: bool) -> Array:
+        """Return [len(positions)]: the first clause of that kind to hold, or `len(self.fires)`."""
+        is_selected = self.fires[self.clause_indices] == fires
+        first = np.full(len(self.positions), len(self.fires))
+        np.minimum.at(first, self.position_indices[is_selected], self.clause_indices[is_selected])
+        return first
+
+    def predict_firings(self) -> Predictions:
+        is_predicted = self.find_first_clauses(fires=False) == len(self.fires)
+        clause_indices = self.find_first_clauses(fires=True)
+        return Predictions(self.positions[is_predicted], clause_indices[is_predicted])
+
+
 @inline_kernel
 def _check_clause(index: _CodeIndex, tests: Array, clause: int, position: int) -> bool:
     for test in range(MAX_TESTS_PER_CLAUSE):
@@ -86,17 +113,14 @@ def _select_anchor(index: _CodeIndex, tests: Array, clause: int) -> tuple[int, i
 
 
 @kernel
-def _match_clauses(index: _CodeIndex, tests: Array, fires: Array) -> Array:
-    """Return int64 [n]: `position * clause_count + clause` for each match that is not overruled.
+def _match_clauses(index: _CodeIndex, tests: Array) -> Array:
+    """Return int64 [n]: `position * len(tests) + clause` for each match, in a window several times.
 
-    tests: [clause_count, MAX_TESTS_PER_CLAUSE, 4] from `encode_test`. fires: bool [clause_count].
-    A window can give a match several times.
+    tests: [clause_count, MAX_TESTS_PER_CLAUSE, 4] from `encode_test`.
     """
     matches = np.empty(1_024, np.int64)
     match_count = 0
     for clause in range(len(tests)):
-        if not fires[clause]:
-            continue
         subject, start, stop, first_distance, last_distance = _select_anchor(index, tests, clause)
         capacity = match_count + (stop - start) * (last_distance - first_distance + 1)
         if capacity > len(matches):
@@ -104,14 +128,19 @@ def _match_clauses(index: _CodeIndex, tests: Array, fires: Array) -> Array:
         for anchor in index.positions[subject, start:stop]:
             position_stop = min(anchor + last_distance + 1, len(index.text_offsets))
             for position in range(anchor + first_distance, position_stop):
-                is_predicted = _check_clause(index, tests, clause, position)
-                for other in range(len(tests) if is_predicted else 0):
-                    if not fires[other] and _check_clause(index, tests, other, position):
-                        is_predicted = False
-                        break
                 matches[match_count] = position * len(tests) + clause
-                match_count += is_predicted
+                match_count += _check_clause(index, tests, clause, position)
     return matches[:match_count]
+
+
+@kernel
+def _check_positions(index: _CodeIndex, tests: Array, positions: Array) -> Array:
+    """Return bool [len(positions), len(tests)]: whether each clause holds at each position."""
+    holds = np.empty((len(positions), len(tests)), np.bool_)
+    for i, position in enumerate(positions):
+        for clause in range(len(tests)):
+            holds[i, clause] = _check_clause(index, tests, clause, position)
+    return holds
 
 
 def _compute_correlation(
@@ -160,6 +189,14 @@ class FeatureOutcome(NamedTuple):
             "test": self._select_range(table.train_length, len(table.tokens)),
         }
 
+    def mark_recalled(self) -> Array:
+        """Return bool [firing_count]: whether each firing is predicted."""
+        is_recalled = np.zeros(len(self.firing_positions), bool)
+        is_recalled[self.firing_positions.searchsorted(self.predictions.positions[self.is_hit])] = (
+            True
+        )
+        return is_recalled
+
     def compute_score(self) -> SplitScore:
         return SplitScore(int(self.is_hit.sum()), len(self.is_hit), len(self.firing_positions))
 
@@ -178,18 +215,18 @@ class ClauseEvaluator:
     def __init__(self, codes: PositionCodes) -> None:
         self.table = codes.table
         self._code_by_value = codes.code_by_value
-        self._absent_code = max(map(len, codes.code_by_value.values()))
+        code_count = max(map(len, codes.code_by_value.values()))
         all_positions = np.arange(codes.codes.shape[1], dtype=np.int32)
         positions = np.empty_like(codes.codes)
-        starts = np.empty((len(SUBJECTS), self._absent_code + 2), np.int64)
+        starts = np.empty((len(SUBJECTS), code_count + 1), np.int64)
         for subject, subject_codes in enumerate(codes.codes):
             groups = group_by_feature(subject_codes, all_positions, starts.shape[1])
             positions[subject] = groups.tokens
             starts[subject] = groups.start
         self._index = _CodeIndex(codes.codes, self.table.text_offsets, positions, starts)
 
-    def _encode_clause(self, clause: Clause) -> list[list[tuple[int, int, int, int]]]:
-        """Return the tests of each combination of the clause's alternatives."""
+    def _encode_clause(self, clause: Clause) -> list[list[tuple[int, ...]]]:
+        """Return the tests of each combination of the clause's alternatives that occur."""
         conditions = clause["when"]
         is_valid = 0 < len(conditions) <= MAX_TESTS_PER_CLAUSE
         if not is_valid or not conditions.keys() <= TEST_BY_NAME.keys():
@@ -198,31 +235,44 @@ class ClauseEvaluator:
         for name, value in conditions.items():
             test = TEST_BY_NAME[name]
             codes = self._code_by_value[test.subject]
+            prefix = encode_test(test)[:CODE]
+            values = dict.fromkeys(list_alternatives(value))
             alternatives_by_test.append(
-                [
-                    encode_test(test, codes.get(item, self._absent_code))
-                    for item in list_alternatives(value)
-                ]
+                [(*prefix, codes[item]) for item in values if item in codes]
             )
         return [
             list(tests * MAX_TESTS_PER_CLAUSE)[:MAX_TESTS_PER_CLAUSE]  # repeats as padding
             for tests in itertools.product(*alternatives_by_test)
         ]
 
-    def predict_firings(self, clauses: list[Clause]) -> Predictions:
+    def find_matches(self, clauses: list[Clause]) -> ClauseMatches:
         encoded_clauses = [self._encode_clause(clause) for clause in clauses]
         combination_counts = np.array([len(item) for item in encoded_clauses], np.int64)
         clause_indices = np.repeat(np.arange(len(clauses)), combination_counts)
         tests = np.array([tests for item in encoded_clauses for tests in item], np.int64)
         tests = tests.reshape(len(clause_indices), MAX_TESTS_PER_CLAUSE, CODE + 1)
-        fires = np.array([clause["fires"] for clause in clauses], bool)[clause_indices]
-        matches = np.sort(_match_clauses(self._index, tests, fires))
-        positions, combinations = np.divmod(matches, max(1, len(clause_indices)))
-        is_first = np.diff(positions, prepend=-1) > 0
-        return Predictions(positions[is_first], clause_indices[combinations[is_first]])
+        fires = np.array([clause["fires"] for clause in clauses], bool)
+        is_firing_test = fires[clause_indices]
+
+        keys = np.sort(_match_clauses(self._index, tests[is_firing_test]))
+        keys = keys[np.diff(keys, prepend=-1) > 0]
+        all_positions, combinations = np.divmod(keys, max(1, is_firing_test.sum()))
+        is_first = np.diff(all_positions, prepend=-1) > 0
+        positions = all_positions[is_first]
+        is_overruled = _check_positions(self._index, tests[~is_firing_test], positions)
+        overruled_indices, exceptions = np.nonzero(is_overruled)
+        position_indices = np.append(is_first.cumsum() - 1, overruled_indices)
+        matched_clauses = np.append(
+            clause_indices[is_firing_test][combinations],
+            clause_indices[~is_firing_test][exceptions],
+        )
+        return ClauseMatches(positions, position_indices, matched_clauses, fires)
 
     def evaluate_program(self, feature: int, clauses: list[Clause]) -> FeatureOutcome:
-        predictions = self.predict_firings(clauses)
+        return self.evaluate_matches(feature, self.find_matches(clauses))
+
+    def evaluate_matches(self, feature: int, matches: ClauseMatches) -> FeatureOutcome:
+        predictions = matches.predict_firings()
         firing_positions, firing_values = self.table.get_firings(feature)
         indices = np.searchsorted(firing_positions, predictions.positions)
         is_hit = np.append(firing_positions, -1)[indices] == predictions.positions

@@ -37,7 +37,17 @@ def open_run_table(record: dict[str, Any]) -> ActivationTable:
     return ActivationTable(record["config"], splits_texts="median_lines" in record)
 
 
+def _select_ranks(total: int, count: int) -> Array:
+    """Return `count` of `total` ranks: a third from the top, and quantiles of the rest."""
+    top_count = min(total, (count + 1) // 3 or count)
+    part_count = min(count, total) - top_count
+    offsets = (2 * np.arange(part_count) + 1) * (total - top_count) // max(1, 2 * part_count)
+    return np.append(np.arange(top_count), top_count + offsets)
+
+
 class ExampleFinder:
+    """`table` is the run's own, unless it has no train rows."""
+
     def __init__(self, table: ActivationTable) -> None:
         self.table = table
         self._evaluator = ClauseEvaluator(PositionCodes(table))
@@ -71,7 +81,7 @@ class ExampleFinder:
                 before += text
             index += length
         split = "train" if position < table.train_length else "test"
-        return Example(before, token, after, split, value)
+        return Example(before, token, after, split if table.train_row_count else "other", value)
 
     def _require_stored_scores(self, program: Program, outcome: FeatureOutcome) -> None:
         table = self.table
@@ -88,17 +98,20 @@ class ExampleFinder:
     def find_examples(
         self, program: Program, clauses: list[Clause], count: int
     ) -> dict[str, list[Example]]:
-        """Return up to `count` examples of each outcome, latest first, so test precedes train."""
+        """Return up to `count` examples of each outcome, by descending strength."""
         outcome = self._evaluator.evaluate_program(program["feature"], clauses)
-        self._require_stored_scores(program, outcome)
+        if self.table.train_row_count:
+            self._require_stored_scores(program, outcome)
 
         def make_examples(positions: Array, values: Array, is_selected: Array) -> list[Example]:
-            indices = np.flatnonzero(is_selected)[::-1][:count]
+            indices = np.flatnonzero(is_selected)[::-1]
+            indices = indices[np.argsort(-np.abs(values[indices]), stable=True)]
+            indices = indices[_select_ranks(len(indices), count)]
             pairs = zip(positions[indices].tolist(), values[indices].tolist(), strict=True)
             return [self._make_example(position, value) for position, value in pairs]
 
         predicted = (outcome.predictions.positions, outcome.values_at_predictions)
-        is_missed = np.isin(outcome.firing_positions, predicted[0], assume_unique=True, invert=True)
+        is_missed = ~outcome.mark_recalled()
         return {
             "hits": make_examples(*predicted, outcome.is_hit),
             "misses": make_examples(outcome.firing_positions, outcome.firing_values, is_missed),

@@ -18,6 +18,13 @@ from harness import (
 from .recording import FiringChunk
 
 
+def get_row(rows: SparseCounts, feature: int) -> tuple[Array, Array]:
+    """Return the `tokens` and `counts` of `feature`, which are empty past the last row."""
+    is_listed = feature < len(rows.start)
+    entries = slice(rows.start[feature], rows.stop[feature]) if is_listed else slice(0)
+    return rows.tokens[entries], rows.counts[entries]
+
+
 @kernel
 def _scatter_values(features: Array, values: Array, cursors: Array, output: Array) -> None:
     """Write each value to `output[cursors[feature]]`, and increment that cursor.

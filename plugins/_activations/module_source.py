@@ -17,7 +17,8 @@ HEADER = '''"""Token programs, which say whether a feature fires at the last of 
     predict_strength(feature, token_ids)  the predicted activation
     PROGRAMS[feature](spell(token_ids))   1 or 0, from strings
 
-A program fires if one of its clauses yields a strength, and none yields VETO.
+A program fires if one of its clauses yields a strength, and none yields VETO. A feature that never
+fired in train has no program, and is predicted never to fire.
 """
 
 import inspect
@@ -38,6 +39,13 @@ FUNCTIONS = '''def program(clauses):
 
     predict.strength = lambda input_tokens: [*list_strengths(input_tokens), 0.0][0]
     return predict
+
+
+class Programs(dict):
+    def __missing__(self, feature):
+        if feature not in range(FEATURE_COUNT):
+            raise KeyError(f"feature {feature!r} is not in the range 0 to {FEATURE_COUNT - 1}")
+        return lambda input_tokens: 0
 
 
 def spell(token_ids):
@@ -69,14 +77,15 @@ def format_program_sections(programs: list[Program]) -> list[str]:
     for program in programs:
         function_name = f"feature_{program['feature']}"
         comment = "# F1 {train_f1:.3f} in train, {test_f1:.3f} in test\n".format(**program)
-        sections.append(comment + format_short_form(program, function_name))
+        sections.append(comment + format_short_form(program, function_name, is_abbreviated=False))
         index_lines.append(f"    {program['feature']}: {function_name},\n")
     return [*sections, "PROGRAMS = {\n" + "".join(index_lines) + "}\n"]
 
 
-def format_module(programs: list[Program], table: ActivationTable) -> bytes:
+def format_module(programs: list[Program], feature_count: int, table: ActivationTable) -> bytes:
     helpers = ["\n".join(get_source_lines(helper)) for helper in HELPERS]
     preamble = [HEADER, *helpers, _format_variable_reader(table), FUNCTIONS]
     vocabulary = f"# By token id.\nSPELLINGS = {table.spellings!r}\n"
-    sections = [*(text + "\n" for text in preamble), *format_program_sections(programs), vocabulary]
+    footer = f"PROGRAMS = Programs(PROGRAMS)\nFEATURE_COUNT = {feature_count}\n\n{vocabulary}"
+    sections = [*(text + "\n" for text in preamble), *format_program_sections(programs), footer]
     return "\n\n".join(sections).encode()

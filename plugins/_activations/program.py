@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from harness import Config, PluginKind
 
 from .clauses import COUNTER_TESTS, TEST_BY_NAME, Clause, list_alternatives
-from .source import format_condition
+from .source import abbreviate_clause, format_condition
 from .table import ActivationTable
 
 GIST_LENGTH = 4
@@ -40,7 +40,7 @@ class SplitScore(NamedTuple):
 
 
 def _summarize_clause(clause: Clause) -> str:
-    conditions = clause["when"].items()
+    conditions = abbreviate_clause(clause)[0]["when"].items()
     if any(TEST_BY_NAME[name].subject in COUNTER_TESTS for name, _ in conditions):
         return format_condition(clause)
     values = ["|".join(map(repr, list_alternatives(value))) for _, value in conditions]

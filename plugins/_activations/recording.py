@@ -39,6 +39,7 @@ class Recording(NamedTuple):
         labels: a description of each feature, if known.
         tokenizer: the Hugging Face name of the model, if the files state it.
         is_signed: whether a negative value is a firing, as for an AbsTopK SAE.
+        prefix_row_count: for a vocabulary scan, how many first rows its prefixes came from.
     """
 
     blocks: list[TokenBlock]
@@ -49,6 +50,7 @@ class Recording(NamedTuple):
     labels: tuple[str, ...] = ()
     tokenizer: str | None = None
     is_signed: bool = False
+    prefix_row_count: int = 0
 
 
 class Reader(Protocol):

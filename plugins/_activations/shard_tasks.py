@@ -29,6 +29,7 @@ class ShardTask(NamedTuple):
         token_indices: for each position of the shard's block, its index in
             `ActivationTable.tokens`, or -1 if it is excluded.
         feature_count: 0 if unknown.
+        min_strengths: by feature, the least absolute value of a firing; the last is for all later.
     """
 
     shard: Shard
@@ -36,6 +37,10 @@ class ShardTask(NamedTuple):
     threshold: float
     is_signed: bool
     feature_count: int
+    min_strengths: Array | None = None
+
+    def has_tokens(self, start: int, stop: int) -> bool:
+        return bool(((start <= self.token_indices) & (self.token_indices < stop)).any())
 
     def read_firings(self) -> Iterator[FiringChunk]:
         """Yield chunks whose positions are token indices, or -1 for what is not a firing."""
@@ -55,6 +60,8 @@ class ShardTask(NamedTuple):
             if _has_repeated_firing(positions, features, features.max() + 1):
                 raise HarnessError(f"{path} lists a feature twice at one position")
             is_firing = (np.abs(values) if self.is_signed else values) > self.threshold
+            if self.min_strengths is not None:
+                is_firing &= np.abs(values) >= self.min_strengths.take(features, mode="clip")
             indices = np.where(is_firing, self.token_indices[positions], -1)
             yield FiringChunk(indices, features, values)
 
@@ -84,3 +91,13 @@ def list_shard_firings(task: ShardTask) -> list[FiringChunk]:
         selected_values = values[selection].astype(np.float32, copy=False)
         chunks.append(FiringChunk(indices[selection], features[selection], selected_values))
     return chunks
+
+
+def find_maxima(train_length: int, task: ShardTask) -> Array:
+    """Return each feature's largest absolute value in train, up to the last that the shard has."""
+    maxima = np.zeros(0, np.float32)
+    for indices, features, values in task.read_firings():
+        maxima = np.pad(maxima, (0, max(0, features.max() + 1 - len(maxima))))
+        strengths = np.abs(values, dtype=np.float32) * ((indices >= 0) & (indices < train_length))
+        np.maximum.at(maxima, features, strengths)
+    return maxima

@@ -11,6 +11,7 @@ from .table import SkippedSpellings
 
 LINE_WIDTH = 96  # before the function's own indentation
 INDENT = "    "
+SHOWN_RARE_TOKENS = 5
 HELPERS: tuple[Callable[[Any], str], ...] = (word, shape, band)
 
 # The statement that defines each variable of a program.
@@ -102,13 +103,31 @@ def format_predict_body(clauses: Sequence[Clause], skipped: SkippedSpellings) ->
     return [*lines, "return 0"]
 
 
-def _format_clause_line(clause: Clause) -> str:
+def abbreviate_clause(clause: Clause) -> tuple[Clause, int]:
+    """Return `clause` with only the strongest of any rare tokens, and how many it left out."""
+    if not clause.get("is_rare"):
+        return clause, 0
+    [(name, tokens)] = clause["when"].items()
+    short_clause = clause | {"when": {name: tokens[:SHOWN_RARE_TOKENS]}}
+    return short_clause, max(0, len(tokens) - SHOWN_RARE_TOKENS)
+
+
+def _format_clause_line(clause: Clause, is_abbreviated: bool) -> str:
+    clause, hidden_count = abbreviate_clause(clause) if is_abbreviated else (clause, 0)
     result = repr(clause["strength"]) if clause["fires"] else "VETO"
-    evidence = "gain {gain:.3f}, fires at {firings:d} of {support:d}".format(**clause)
-    return f"if {format_condition(clause)}: yield {result}  # {evidence}"
+    comments = ["gain {gain:.3f}, fires at {firings:d} of {support:d}".format(**clause)]
+    if clause.get("is_rare"):
+        comments.insert(
+            0, f"and {hidden_count:,} more rare tokens" if hidden_count else "rare tokens"
+        )
+    if "words" in clause:
+        comments.insert(0, ", ".join(map(repr, clause["words"])))
+    return f"if {format_condition(clause)}: yield {result}  # {'; '.join(comments)}"
 
 
-def format_short_form(program: Mapping[str, Any], function_name: str = "predict") -> str:
+def format_short_form(
+    program: Mapping[str, Any], function_name: str = "predict", is_abbreviated: bool = True
+) -> str:
     """Return `program` as `show` prints it, without the helpers that `programs.py` has once.
 
     A program whose clauses have no gains, such as a fire set, is shown as its source.
@@ -118,7 +137,7 @@ def format_short_form(program: Mapping[str, Any], function_name: str = "predict"
         return program["source"].replace("predict", function_name, 1)
     identifiers = _collect_identifiers(clauses)
     parameters = ", ".join(name for name in VARIABLE_DEFINITIONS if name in identifiers)
-    body = indent_lines(map(_format_clause_line, clauses))
+    body = indent_lines(_format_clause_line(clause, is_abbreviated) for clause in clauses)
     return "\n".join(["@program", f"def {function_name}({parameters}):", *body, ""])
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from harness import compute_interval, draw_bootstrap_counts
 
+from .detection import pool_recall
 from .program import Program
 
 MAX_BOOTSTRAP_GROUPS = 200
@@ -30,8 +31,13 @@ def estimate_mean(
     return {"mean": mean, **compute_interval(resamples)}
 
 
-def summarize_programs(programs: list[Program], prefixes: Sequence[str]) -> dict[str, Any]:
-    """Return the means of the scores whose fields start with `prefixes`, and their `intervals`."""
+def summarize_programs(
+    programs: list[Program], prefixes: Sequence[str], main_prefix: str
+) -> dict[str, Any]:
+    """Return the means of the scores whose fields start with `prefixes`, and their `intervals`.
+
+    The scores of `detection` are those with `main_prefix`.
+    """
 
     def list_field(name: str) -> list[Any]:
         return [program[name] for program in programs]
@@ -44,8 +50,13 @@ def summarize_programs(programs: list[Program], prefixes: Sequence[str]) -> dict
         if all(f"{prefix}correlation" in program for program in programs):
             correlations = list_field(f"{prefix}correlation")
             estimates[f"mean_{prefix}correlation"] = estimate_mean(correlations)
+    accuracies = [program.get(f"{main_prefix}balanced_accuracy") for program in programs]
+    if accuracies := [value for value in accuracies if value is not None]:
+        estimates["mean_balanced_accuracy"] = estimate_mean(accuracies)
     estimates["mean_size"] = estimate_mean(list_field("size"))
-    means = {name: estimate.pop("mean") for name, estimate in estimates.items()}
+    means: dict[str, Any] = {name: estimate.pop("mean") for name, estimate in estimates.items()}
+    if all(f"{main_prefix}hits_by_strength" in program for program in programs):
+        means["recall_by_strength"] = pool_recall(programs, main_prefix)
     return means | {"median_lines": float(np.median(list_field("lines"))), "intervals": estimates}
 
 
@@ -65,3 +76,14 @@ def format_estimate(summary: dict[str, Any], name: str) -> str:
     interval = summary.get("intervals", {}).get(name)
     suffix = " [{low:.3f}, {high:.3f}]".format(**interval) if interval else ""
     return f"{summary[name]:.3f}{suffix}"
+
+
+def list_recall_rows(summary: dict[str, Any]) -> list[list[str]]:
+    """Return a title and a value for each band of strength that has firings."""
+    rows = []
+    for band in summary.get("recall_by_strength", []):
+        bounds = "{low:.0%} to {high:.0%}" if band["high"] else "{low:.0%} or more"
+        if band["firings"]:
+            title = f"recall at {bounds.format(**band)} of the train maximum"
+            rows.append([title, "{recall:.3f} of {firings:,} firings".format(**band)])
+    return rows

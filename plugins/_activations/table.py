@@ -1,5 +1,6 @@
 """Recorded activations, validated and split into train and test, as learners receive them."""
 
+import copy
 import itertools
 import json
 from collections import Counter
@@ -27,9 +28,9 @@ from .._reading.files import find_files
 from .._runs.scheduler import connect_scheduler
 from .._tokenizers.files import load_tokenizer
 from .._tokenizers.text import TokenDecoder
-from .firings import add_counts, group_by_feature, group_chunks
+from .firings import add_counts, get_row, group_by_feature, group_chunks
 from .recording import EXTRACT_OUTPUT_KIND, READER, Recording
-from .shard_tasks import ShardTask, count_shard, list_shard_firings
+from .shard_tasks import ShardTask, count_shard, find_maxima, list_shard_firings
 
 # How common tokenizers spell BOS and padding.
 SPECIAL_TOKENS = frozenset(
@@ -92,8 +93,7 @@ class SplitCounts:
 
     def get_row(self, feature: int) -> tuple[Array, Array]:
         """Return the tokens on which `feature` fires, and how often."""
-        entries = slice(self.fires.start[feature], self.fires.stop[feature])
-        return self.fires.tokens[entries], self.fires.counts[entries]
+        return get_row(self.fires, feature)
 
     @cached_property
     def totals(self) -> Array:
@@ -125,7 +125,7 @@ class ActivationTable:
     """All rows concatenated, without the skipped tokens. A position is an index into `tokens`.
 
     Without a `[split]` in `config`, all rows are test. A text starts at each row, and if
-    `splits_texts`, after each separator.
+    `splits_texts`, after each separator. `train_maxima` replaces that property.
 
     Attributes:
         strings: the decoded text of each token id.
@@ -138,7 +138,11 @@ class ActivationTable:
     """
 
     def __init__(
-        self, config: Config, scheduler: str | None = None, splits_texts: bool = True
+        self,
+        config: Config,
+        scheduler: str | None = None,
+        splits_texts: bool = True,
+        train_maxima: Array | None = None,
     ) -> None:
         registry = make_registry(config)
         self._map_tasks: Callable[..., Iterable[Any]] = map
@@ -158,8 +162,10 @@ class ActivationTable:
         _validate_blocks(recording, len(self.strings))
         self.labels = recording.labels
         self.input_paths = [shard.path for shard in recording.shards]
-        if "vocabulary" in settings:
-            self.input_paths.append(Path(settings["vocabulary"]))
+        self.input_paths += [
+            Path(settings[key]) for key in ("vocabulary", "scan") if key in settings
+        ]
+        self._scan_path = settings.get("scan")
 
         blocks = [block.tokens for block in recording.blocks]
         all_tokens = np.concatenate([block.ravel().astype(np.int32) for block in blocks])
@@ -174,6 +180,7 @@ class ActivationTable:
             list(itertools.compress(self.spellings, is_separator_id)),
             list(itertools.compress(self.spellings, is_skipped_id & ~is_separator_id)),
         )
+        self._is_skipped_id = is_skipped_id
         is_kept = ~is_skipped_id[all_tokens]
         is_kept[row_starts[row_count] :] = False
         self.tokens = all_tokens[is_kept]
@@ -200,6 +207,11 @@ class ActivationTable:
             )
             for shard in recording.shards
         ]
+        if train_maxima is not None:
+            self.train_maxima = train_maxima
+        if share := settings.get("relative_threshold"):
+            min_strengths = np.append(share * self.train_maxima, 0)
+            self._tasks = [task._replace(min_strengths=min_strengths) for task in self._tasks]
 
     @cached_property
     def decoder(self) -> TokenDecoder | None:
@@ -243,17 +255,29 @@ class ActivationTable:
             for token, string in enumerate(self.strings)
         ]
 
-    def _run_tasks[T](self, function: Callable[[ShardTask], T]) -> Iterator[T]:
-        for number, result in enumerate(self._map_tasks(function, self._tasks), 1):
-            report_progress("reading shards", number, len(self._tasks))
+    def _run_tasks[T](
+        self, function: Callable[[ShardTask], T], tasks: list[ShardTask]
+    ) -> Iterator[T]:
+        for number, result in enumerate(self._map_tasks(function, tasks), 1):
+            report_progress("reading shards", number, len(tasks))
             yield result
+
+    @cached_property
+    def train_maxima(self) -> Array:
+        """Each feature's largest absolute value in train, up to the last that fires there."""
+        tasks = [task for task in self._tasks if task.has_tokens(0, self.train_length)]
+        maxima = np.zeros(0, np.float32)
+        for part in self._run_tasks(partial(find_maxima, self.train_length), tasks):
+            maxima = np.pad(maxima, (0, max(0, len(part) - len(maxima))))
+            maxima[: len(part)] = np.maximum(maxima[: len(part)], part)
+        return maxima
 
     @cached_property
     def _split_counts(self) -> list[SplitCounts]:
         vocab_size = len(self.strings)
         totals = [group_by_feature(EMPTY, EMPTY, self.stated_feature_count)] * 2
         count_task = partial(count_shard, self.tokens, self.train_length, vocab_size)
-        for shard_counts in self._run_tasks(count_task):
+        for shard_counts in self._run_tasks(count_task, self._tasks):
             for split, counts in enumerate(shard_counts):
                 if counts:
                     totals[split] = add_counts(counts, totals[split], vocab_size)
@@ -271,17 +295,56 @@ class ActivationTable:
     def test_counts(self) -> SplitCounts:
         return self._split_counts[1]
 
-    @once_property
-    def firings(self) -> SparseCounts:
-        """One row per feature, with ascending positions as `tokens`, and values as `counts`."""
-        chunks = [chunk for chunks in self._run_tasks(list_shard_firings) for chunk in chunks]
+    def _group_firings(self, tasks: list[ShardTask]) -> SparseCounts:
+        chunks = [item for items in self._run_tasks(list_shard_firings, tasks) for item in items]
         max_feature = max((int(chunk.features.max(initial=-1)) for chunk in chunks), default=-1)
         return group_chunks(chunks, self.stated_feature_count or max_feature + 1)
 
+    @once_property
+    def firings(self) -> SparseCounts:
+        """One row per feature, with ascending positions as `tokens`, and values as `counts`."""
+        return self._group_firings(self._tasks)
+
+    @once_property
+    def scan(self) -> tuple[SparseCounts, int]:
+        """The scan's firings, with token ids in place of positions; and its number of prefixes."""
+        if not self._scan_path:
+            return self._group_firings([]), 0
+        [path] = find_files(self._scan_path, "activations.scan")
+        recording = self.registry.load(READER, "npz").value().open_files([path])
+        _validate_blocks(recording, len(self.strings))
+        if not recording.prefix_row_count:
+            raise HarnessError(f"activations.scan: {path} is not from `extract --scan-vocabulary`")
+        if recording.prefix_row_count > self.train_row_count:
+            raise HarnessError(
+                f"activations.scan: {path} has prefixes from the first "
+                f"{recording.prefix_row_count:,} rows, and only {self.train_row_count:,} are train"
+            )
+        if self.stated_feature_count not in (0, recording.feature_count):
+            raise HarnessError(
+                f"activations.scan: {path} has {recording.feature_count:,} features, "
+                f"and the activations have {self.stated_feature_count:,}"
+            )
+        tokens = recording.blocks[0].tokens
+        token_ids = np.where(self._is_skipped_id[tokens], -1, tokens).ravel().astype(np.int32)
+        task = self._tasks[0]._replace(shard=recording.shards[0], token_indices=token_ids)
+        return self._group_firings([task]), len(tokens)
+
+    def select_test_rows(self) -> ActivationTable:
+        """Return a table of the test rows alone, which reads only the shards that have them."""
+        test = copy.copy(self)
+        test.cache = OnceCache()
+        vars(test).pop("firings", None)
+        test.tokens = self.tokens[self.train_length :]
+        test.text_offsets = self.text_offsets[self.train_length :]
+        test.train_length = 0
+        test._tasks = [
+            task._replace(token_indices=task.token_indices - self.train_length)
+            for task in self._tasks
+            if task.has_tokens(self.train_length, len(self.tokens))
+        ]
+        return test
+
     def get_firings(self, feature: int) -> tuple[Array, Array]:
         """Return the ascending positions at which `feature` fires, and its values there."""
-        firings = self.firings
-        if feature >= len(firings.start):
-            return firings.tokens[:0], firings.counts[:0]
-        entries = slice(firings.start[feature], firings.stop[feature])
-        return firings.tokens[entries], firings.counts[entries]
+        return get_row(self.firings, feature)

@@ -9,10 +9,10 @@ from harness import HarnessError, format_settings, log, map_in_threads
 from .._activations.examples import Example, ExampleFinder, get_clauses, open_run_table
 from .._activations.program import Program
 from .._activations.source import format_short_form
-from .._activations.summary import format_estimate
+from .._activations.summary import format_estimate, list_recall_rows
 from .page import Html, Page, render_html
 
-EXAMPLES_PER_OUTCOME = 2
+EXAMPLES_PER_OUTCOME = 3
 HISTOGRAM_BIN_COUNT = 25
 COLUMNS = [
     "feature",
@@ -30,6 +30,7 @@ SUMMARY_TITLES = {
     "mean_test_f1": "In test",
     "weighted_test_f1": "In test, weighted by firings",
     "mean_test_correlation": "Mean correlation of the strengths in test",
+    "mean_balanced_accuracy": "Mean balanced accuracy on 32-token windows of test",
     "mean_size": "Mean size",
 }
 TABLE_SCRIPT = Html("""
@@ -93,6 +94,8 @@ def _add_f1_section(page: Page, record: dict[str, Any], programs: list[Program])
             f1_scores = [program[f"{split}_f1"] for program in programs]
             axes.hist(f1_scores, bin_edges, alpha=0.6, label=split)
         axes.set(xlabel="F1", ylabel="features")
+    if rows := list_recall_rows(record):
+        page.add_table("recall", ["strength of the firing", "recall in test"], rows)
 
 
 def _add_grid_section(page: Page, record: dict[str, Any]) -> None:
@@ -141,6 +144,7 @@ def add_programs(page: Page, record: dict[str, Any], programs: list[Program]) ->
     ]
     page.add_html(
         t'<input type="search" id="search" aria-label="Search" placeholder="Search">'
-        t'<table id="programs"><thead><tr>{head}<tbody>{rows}</table>'
+        t'<div class="wide"><table id="programs" style="--columns: {len(columns) + 1}">'
+        t"<thead><tr>{head}<tbody>{rows}</table></div>"
         t"<script>{TABLE_SCRIPT}</script>"
     )

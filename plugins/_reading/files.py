@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 lazy import glob
 
-from harness import CORPUS_PARTS, Config, HarnessError, is_stream
+from harness import CORPUS_PARTS, Config, HarnessError, is_stream, list_values
 
 from .._storage.guard import get_output_kind
 from .._storage.run_directory import list_history_files
@@ -49,7 +49,7 @@ def find_files(
     Directories and globs skip this tool's own outputs, except those of kind `input_kind`.
     """
     files = []
-    for pattern in map(Path, patterns):
+    for pattern in map(Path, list_values(patterns)):
         if pattern.is_file() or is_stream(pattern):
             files.append(pattern)
             continue

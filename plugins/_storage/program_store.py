@@ -88,7 +88,7 @@ class ProgramStore:
             self._archive_lines(lines_path.read_bytes())  # its run may have no copy in history/
         lines = b"".join(json.dumps(program).encode() + b"\n" for program in programs)
         self._archive_lines(lines)
-        module = format_module(programs, table)
+        module = format_module(programs, summary["features"], table)
         hashes = {"programs_sha256": compute_sha256(lines), "module_sha256": compute_sha256(module)}
         self._directory.save_record("programs", summary | hashes)
         write_bytes(lines_path, lines)

@@ -207,13 +207,12 @@ def _classify_position(marks: Array, position: int) -> tuple[int, int]:
 @borrowing_kernel
 def _toggle_clause(
     index: ClauseIndex, search: SearchState, signed_clause: int, step: int, updates_statistics: bool
-) -> int:
-    """Add (`step` 1) or remove (-1) a clause, and return the firings at its positions."""
+) -> None:
+    """Add (`step` 1) or remove (-1) a clause."""
     statistics, marks, _, candidates, is_exception_candidate, totals, _ = search
     clause = abs(signed_clause) - 1
     column = COVER_COUNT if signed_clause > 0 else VETO_COUNT
     min_false_alarms = totals[MIN_FALSE_ALARMS]
-    firing_count = 0
     rows = index.positions
     positions = rows.tokens[rows.start[clause] : rows.stop[clause]]
     for rank, position in enumerate(positions):
@@ -221,7 +220,6 @@ def _toggle_clause(
             _prefetch_ahead(index, search, positions, rank)
         prefetch(marks, np.int64(get_clamped(positions, rank + PREFETCH_DISTANCE)) * MARK_COUNT)
         fires = marks[position, FIRES]
-        firing_count += fires
         was_matched, was_predicted = _classify_position(marks, position)
         marks[position, column] += step
         is_matched, is_predicted = _classify_position(marks, position)
@@ -245,7 +243,6 @@ def _toggle_clause(
                 is_exception_candidate[other] = True
                 candidates[totals[CANDIDATE_COUNT]] = -(signed_other + 1)
                 totals[CANDIDATE_COUNT] += 1
-    return firing_count
 
 
 @inline_kernel
@@ -326,12 +323,10 @@ def search_clauses(
 @borrowing_kernel
 def _toggle_group(
     index: ClauseIndex, search: SearchState, program: Array, groups: Array, group: int, step: int
-) -> int:
-    firing_count = 0
+) -> None:
     for rank, signed_clause in enumerate(program):
         if groups[rank] == group:
-            firing_count += _toggle_clause(index, search, signed_clause, step, False)
-    return firing_count
+            _toggle_clause(index, search, signed_clause, step, False)
 
 
 @borrowing_kernel
@@ -365,11 +360,10 @@ def finish_search(
     program: Array,
     groups: Array,
     group_count: int,
-) -> tuple[Array, Array, Array, Array]:
-    """Drop the weakest groups of disjoint clauses, measure the others, and reset `search`.
+) -> Array:
+    """Drop the weakest groups of disjoint clauses, reset `search`, and return the other groups.
 
-    program, groups: [size]. Returns [kept_count] each, by descending gain: the groups; their gains
-    and firings, as in `Clause`; and the F1 of the program up to each.
+    program, groups: [size].
     """
     order = np.arange(group_count)
     gains = np.empty(group_count)
@@ -378,11 +372,7 @@ def finish_search(
         _toggle_group(index, search, program, groups, order[-1], -1)
         order = order[:-1]
         _rank_groups(index, search, program, groups, order, gains)
-
-    firing_counts = np.empty(len(order), np.int64)
-    f1_scores = np.empty(len(order))
-    for rank in range(len(order) - 1, -1, -1):
-        f1_scores[rank] = 2 * _get_hit_rate(search)
-        firing_counts[rank] = _toggle_group(index, search, program, groups, order[rank], -1)
+    for group in order:
+        _toggle_group(index, search, program, groups, group, -1)
     _reset_search(index, search)
-    return order, gains[: len(order)], firing_counts, f1_scores
+    return order

@@ -86,6 +86,7 @@ class NpzReader:
         feature_count = 0
         excluded_ids: set[int] = set()
         is_signed = False
+        prefix_row_count = 0
         for index, path in enumerate(sorted(paths, key=get_natural_sort_key)):
             with _wrap_format_errors(path), np.load(path) as arrays:
                 if missing_names := REQUIRED_ARRAYS - arrays.keys():
@@ -100,6 +101,7 @@ class NpzReader:
                 feature_count = max(feature_count, int(arrays.get("width", 0)))
                 excluded_ids.update(map(int, arrays.get("excluded", [])))
                 is_signed |= bool(arrays.get("signed", False))
+                prefix_row_count = int(arrays.get("prefix_rows", 0))
             if feature_count > MAX_TOKEN_ID:
                 raise HarnessError(
                     f"{path} has {feature_count:,} features, and the limit is {MAX_TOKEN_ID:,}"
@@ -107,5 +109,10 @@ class NpzReader:
             blocks.append(TokenBlock(path, tokens))
             shards.append(Shard(path, index, partial(_read_firings, path, tokens.size)))
         return Recording(
-            blocks, shards, feature_count, frozenset(excluded_ids), is_signed=is_signed
+            blocks,
+            shards,
+            feature_count,
+            frozenset(excluded_ids),
+            is_signed=is_signed,
+            prefix_row_count=prefix_row_count,
         )

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import make_prose, write_file
+from helpers import make_prose, save_shard, write_file
 
 from harness import HarnessError
+from harness.plugins._activations import scan
+from harness.plugins._activations.recorder import SaeRecorder
 from harness.plugins.extract import extract_activations
 from harness.plugins.programs import fit_programs
 from harness.plugins.show import show_feature
@@ -157,7 +159,8 @@ def test_sparsify_directory_matches_sae_lens():
     weights = {"encoder.weight": torch.randn(40, WIDTH), "W_dec": torch.randn(40, WIDTH)}
     safetensors.save_file(weights, "run/layers.1/sae.safetensors")
     loader = sae_lens.loading.pretrained_sae_loaders.sparsify_disk_loader
-    sae = sae_lens.SAE.load_from_disk("run/layers.1", converter=loader)
+    sae = sae_lens.SAE.load_from_disk("run/layers.1", dtype="float32", converter=loader)
+    assert torch.equal(sae.W_enc, weights["encoder.weight"].T)
     assert_extract_matches(sae, "run/layers.1")
 
 
@@ -204,3 +207,126 @@ def test_row_that_exceeds_the_memory_is_refused(monkeypatch):
     monkeypatch.setattr("harness.plugins._activations.recorder.BYTES_PER_ACTIVATION", 2**50)
     with pytest.raises(HarnessError, match="lower --context"):
         extract_activations(["corpus.txt"], "sae", "out")
+
+
+def read_dense_shard(path):
+    """Return the tokens [rows, length] and the activations [rows, length, 40]."""
+    with np.load(path) as shard:
+        tokens = shard["tokens"]
+        values = np.zeros((tokens.size, 40))
+        positions = np.repeat(np.arange(tokens.size), np.diff(shard["indptr"]))
+        values[positions, shard["feature"]] = shard["value"]
+    return tokens, values.reshape(*tokens.shape, -1)
+
+
+def test_seqpos_slice_and_special_tokens_are_left_out():
+    save_model()
+    save_sae("blocks.1.hook_resid_post")
+    extract_activations("corpus.txt", "sae", "all", rows=6)
+    tokens, values = read_dense_shard("all/shard-00000.npz")
+    special_id = int(tokens[0, 5])
+    save_sae("blocks.1.hook_resid_post", seqpos_slice=[3, -2], exclude_special_tokens=[special_id])
+    config_path = extract_activations("corpus.txt", "sae", "out", rows=6)
+    is_recorded = (tokens != special_id) & np.isin(np.arange(1, CONTEXT_LENGTH), range(3, 10))
+    _, actual = read_dense_shard("out/shard-00000.npz")
+    assert np.array_equal(actual, values * is_recorded[..., None])
+    [program, *_] = fit_programs(config_path, "split.tail=0.5")["programs"]
+    firing_count = program["test_firings"]
+    assert program["always_f1"] == 2 * firing_count / (firing_count + is_recorded[3:].sum())
+
+
+def test_dtype_among_the_model_options_is_used():
+    save_model()
+    save_sae("blocks.1.hook_resid_post", model_from_pretrained_kwargs={"dtype": "bfloat16"})
+    assert (
+        SaeRecorder(None, "sae", None, "cpu").read_hook(np.array([[5, 6]])).dtype == torch.bfloat16
+    )
+    assert fit_programs(extract_activations("corpus.txt", "sae", "out", rows=5))["programs"]
+
+
+@pytest.mark.slow
+def test_tokenizer_without_a_fast_version_works():
+    config = transformers.LlamaConfig(**TEXT_SIZES | {"vocab_size": 400})
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("model")
+    transformers.ByT5Tokenizer().save_pretrained("model")
+    save_sae("model.layers.1", model_class_name="AutoModelForCausalLM")
+    config_path = extract_activations("corpus.txt", "sae", "out", rows=5, scan_vocabulary=True)
+    strings = json.loads(Path("out/vocabulary.json").read_bytes())
+    tokens, _ = read_dense_shard("out/shard-00000.npz")
+    assert Path("corpus.txt").read_text().startswith("".join(strings[i] for i in tokens[0]))
+    assert fit_programs(config_path)["programs"]
+
+
+@pytest.mark.slow
+def test_native_model_of_transformer_lens_works(monkeypatch, caplog):
+    """Such as `gelu-1l`. It has no Hugging Face config, and no cache of keys and values."""
+    lens = pytest.importorskip("transformer_lens.model_bridge")
+    save_model()
+    sizes = {"d_model": WIDTH, "d_head": 8, "n_layers": 2, "n_ctx": 20, "d_vocab": 300}
+    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+    bridge = lens.TransformerBridge.boot_native(sizes | {"act_fn": "gelu"}, tokenizer=tokenizer)
+    monkeypatch.setattr("sae_lens.load_model.load_model", lambda *_: bridge)
+    save_sae("blocks.0.hook_resid_post")
+    config_path = extract_activations("corpus.txt", "sae", "out", rows=5, scan_vocabulary=True)
+    assert fit_programs(config_path)["programs"]
+    assert "slow" in caplog.text
+    with pytest.raises(HarnessError, match="reads at most 20"):
+        extract_activations("corpus.txt", "sae", "out", context=21)
+
+
+def test_device_out_of_memory_is_one_error(monkeypatch):
+    save_model()
+    sae = save_sae("blocks.1.hook_resid_post")
+
+    def raise_error(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(type(sae), "encode", raise_error)
+    with pytest.raises(HarnessError, match="out of memory: lower --batch"):
+        extract_activations("corpus.txt", "sae", "out")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "hook_name", "options"),
+    [
+        ("GPT2", "blocks.1.hook_resid_post", {}),
+        pytest.param("Qwen2", "blocks.1.attn.hook_z", {}, marks=pytest.mark.slow),
+        pytest.param("Gemma3", "blocks.1.hook_resid_post", {}, marks=pytest.mark.slow),
+        pytest.param(
+            "Llama",
+            "model.layers.1",
+            {"model_class_name": "AutoModelForCausalLM"},
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_scan_matches_whole_rows(architecture, hook_name, options, monkeypatch, caplog):
+    save_model(architecture)
+    save_sae(hook_name, **options)
+    extract_activations("corpus.txt", "sae", "out", rows=10, scan_vocabulary=True)
+    assert "slow" not in caplog.text
+    monkeypatch.setattr(scan, "_supports_cache", lambda *_: False)
+    extract_activations("corpus.txt", "sae", "slow", rows=10, scan_vocabulary=True)
+    tokens, actual = read_dense_shard("out/vocabulary.scan")
+    assert actual == pytest.approx(read_dense_shard("slow/vocabulary.scan")[1], rel=1e-3, abs=1e-3)
+    vocab_size = len(json.loads(Path("out/vocabulary.json").read_bytes()))
+    assert np.array_equal(np.sort(tokens), np.tile(np.arange(vocab_size), (4, 1)))
+
+
+def test_scan_is_added_to_existing_activations_and_ignores_test_rows(run_cli):
+    save_model()
+    save_sae("blocks.1.hook_resid_post")
+    config_path = extract_activations("corpus.txt", "sae", "out", rows=10)
+    assert "scan" not in fit_programs(config_path)["config"]["activations"]
+    run_cli("extract", "corpus.txt", "--sae=sae", "--out=out", "--rows=10", "--scan-vocabulary")
+    assert "scan" in fit_programs(config_path)["config"]["activations"]
+
+    tokens, values = read_dense_shard("out/shard-00000.npz")
+    tokens[4:] = tokens[4:, ::-1]
+    save_shard("own.npz", tokens, values, excluded=np.load("out/shard-00000.npz")["excluded"])
+    write_file("own.toml", '[activations]\npath = "own.npz"\nvocabulary = "out/vocabulary.json"\n')
+    run_cli("extract", "--scan-vocabulary", "--activations=own.toml", "--sae=sae", "--out=scan")
+    actual, expected = (read_dense_shard(f"{name}/vocabulary.scan")[1] for name in ("scan", "out"))
+    assert np.array_equal(actual, expected)
+    assert "scan" in fit_programs("scan/scanned.toml")["config"]["activations"]
+    assert "either TEXT" in run_cli("extract", "--sae=sae", "--out=scan", status=2).stderr

@@ -14,10 +14,12 @@ from helpers import (
     save_shard,
     spell_tokens,
     write_activations,
+    write_file,
 )
 
 from harness.plugins._activations.source import format_predict_body
 from harness.plugins._activations.table import SkippedSpellings
+from harness.plugins.show import show_feature
 
 for_each_method = pytest.mark.parametrize("method", PROGRAM_METHODS)
 
@@ -143,14 +145,36 @@ def test_support_and_gain_match_a_direct_evaluation(activations):
     for program in programs:
         truth = is_firing[:80, :, program["feature"]].ravel()[is_scored]
         clauses = program["clauses"]
-        gains = [clause["gain"] for clause in clauses]
-        assert gains == sorted(gains, reverse=True)
-        for clause in clauses:
-            holds = predict_all([clause | {"fires": True}])
+        keys = [(clause["fires"], clause["gain"]) for clause in clauses]
+        assert keys == sorted(keys, reverse=True)
+        is_covered = predict_all([clause for clause in clauses if clause["fires"]])
+        for index, clause in enumerate(clauses):
+            so_far = predict_all(clauses[: index + 1])
+            expected_f1 = 2 * (so_far & truth).sum() / (so_far.sum() + truth.sum())
+            assert program["f1_after_each_pick"][index] == pytest.approx(expected_f1)
+            holds = predict_all([clause | {"fires": True}]) & is_covered
             assert (clause["support"], clause["firings"]) == (holds.sum(), truth[holds].sum())
             others = predict_all([other for other in clauses if other is not clause])
             other_f1 = 2 * (others & truth).sum() / (others.sum() + truth.sum())
             assert 0 < clause["gain"] == pytest.approx(program["train_f1"] - other_f1)
+
+
+def test_dead_feature_never_fires_in_the_module():
+    learn_programs(out="out")
+    module = runpy.run_path("out/programs.py")
+    assert module["predict_ids"](16, [3]) == module["predict_strength"](16, [3]) == 0
+    assert 16 not in module["PROGRAMS"]
+    with pytest.raises(KeyError, match="0 to 16"):
+        module["predict_ids"](17, [3])
+
+
+def test_stem_is_shown_with_its_words():
+    strings = [" subject", " Subjects", " subjected", " subtle", " a", " b"]
+    write_file("vocabulary.json", json.dumps(strings))
+    tokens = np.tile([0, 0, 0, 1, 1, 2, 3, 4, 5], (10, 1))
+    save_shard("all.npz", tokens, tokens[..., None] < 3)
+    learn_programs(out="out")
+    assert "# 'subject', 'subjects', 'subjected'; gain" in show_feature("out", 0)
 
 
 def test_position_and_repetition_restart_after_a_separator(activations):
