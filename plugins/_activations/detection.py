@@ -24,8 +24,7 @@ class DetectionScorer:
         self._window_count = int(is_start.sum())
 
     def _list_windows(self, positions: Array) -> Array:
-        windows = self._windows[positions]
-        return windows[np.diff(windows, prepend=0) > 0]
+        return np.unique(self._windows[positions], sorted=False)
 
     def _compute_balanced_accuracy(self, outcome: FeatureOutcome) -> float | None:
         """Return None if the feature fires in every window or in none."""

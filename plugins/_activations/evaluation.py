@@ -59,17 +59,21 @@ class ClauseMatches(NamedTuple):
     clause_indices: Array
     fires: Array
 
-    def find_first_clauses(self, fires: bool) -> Array:
-        """Return [len(positions)]: the first clause of that kind to hold, or `len(self.fires)`."""
-        is_selected = self.fires[self.clause_indices] == fires
-        first = np.full(len(self.positions), len(self.fires))
-        np.minimum.at(first, self.position_indices[is_selected], self.clause_indices[is_selected])
-        return first
-
     def predict_firings(self) -> Predictions:
-        is_predicted = self.find_first_clauses(fires=False) == len(self.fires)
-        clause_indices = self.find_first_clauses(fires=True)
-        return Predictions(self.positions[is_predicted], clause_indices[is_predicted])
+        first_exceptions, first_clauses = find_first_clauses(self)
+        is_predicted = first_exceptions == len(self.fires)
+        return Predictions(self.positions[is_predicted], first_clauses[is_predicted])
+
+
+@kernel
+def find_first_clauses(matches: ClauseMatches) -> Array:
+    """Return [2, position_count]: the first exception and firing clause, or the clause count."""
+    first = np.full((2, len(matches.positions)), len(matches.fires))
+    for match, clause in enumerate(matches.clause_indices):
+        index = matches.position_indices[match]
+        kind = int(matches.fires[clause])
+        first[kind, index] = min(first[kind, index], clause)
+    return first
 
 
 @inline_kernel
@@ -113,14 +117,15 @@ def _select_anchor(index: _CodeIndex, tests: Array, clause: int) -> tuple[int, i
 
 
 @kernel
-def _match_clauses(index: _CodeIndex, tests: Array) -> Array:
-    """Return int64 [n]: `position * len(tests) + clause` for each match, in a window several times.
+def _match_clauses(index: _CodeIndex, tests: Array, fires: Array) -> Array:
+    """Return int64 [n]: `position * len(tests) + clause` for each match of a firing clause.
 
-    tests: [clause_count, MAX_TESTS_PER_CLAUSE, 4] from `encode_test`.
+    tests: [clause_count, MAX_TESTS_PER_CLAUSE, 4] from `encode_test`. fires: bool [clause_count].
+    A window can give a match several times.
     """
     matches = np.empty(1_024, np.int64)
     match_count = 0
-    for clause in range(len(tests)):
+    for clause in np.flatnonzero(fires):
         subject, start, stop, first_distance, last_distance = _select_anchor(index, tests, clause)
         capacity = match_count + (stop - start) * (last_distance - first_distance + 1)
         if capacity > len(matches):
@@ -134,13 +139,30 @@ def _match_clauses(index: _CodeIndex, tests: Array) -> Array:
 
 
 @kernel
-def _check_positions(index: _CodeIndex, tests: Array, positions: Array) -> Array:
-    """Return bool [len(positions), len(tests)]: whether each clause holds at each position."""
-    holds = np.empty((len(positions), len(tests)), np.bool_)
-    for i, position in enumerate(positions):
-        for clause in range(len(tests)):
-            holds[i, clause] = _check_clause(index, tests, clause, position)
-    return holds
+def _list_matches(
+    index: _CodeIndex, tests: Array, fires: Array, keys: Array
+) -> tuple[Array, Array, Array]:
+    """Return three fields of `ClauseMatches`, for the sorted `keys` of `_match_clauses`."""
+    exceptions = np.flatnonzero(~fires)
+    positions = np.empty(len(keys), np.int64)
+    matches = np.empty((2, len(keys) * (1 + len(exceptions))), np.int64)  # few pages are used
+    position_count = 0
+    match_count = 0
+    for i, key in enumerate(keys):
+        if i and key == keys[i - 1]:
+            continue
+        position, clause = divmod(key, len(tests))
+        if not position_count or position != positions[position_count - 1]:
+            positions[position_count] = position
+            position_count += 1
+            for exception in exceptions:
+                matches[0, match_count] = position_count - 1
+                matches[1, match_count] = exception
+                match_count += _check_clause(index, tests, exception, position)
+        matches[0, match_count] = position_count - 1
+        matches[1, match_count] = clause
+        match_count += 1
+    return positions[:position_count], matches[0, :match_count], matches[1, :match_count]
 
 
 def _compute_correlation(
@@ -252,21 +274,10 @@ class ClauseEvaluator:
         tests = np.array([tests for item in encoded_clauses for tests in item], np.int64)
         tests = tests.reshape(len(clause_indices), MAX_TESTS_PER_CLAUSE, CODE + 1)
         fires = np.array([clause["fires"] for clause in clauses], bool)
-        is_firing_test = fires[clause_indices]
-
-        keys = np.sort(_match_clauses(self._index, tests[is_firing_test]))
-        keys = keys[np.diff(keys, prepend=-1) > 0]
-        all_positions, combinations = np.divmod(keys, max(1, is_firing_test.sum()))
-        is_first = np.diff(all_positions, prepend=-1) > 0
-        positions = all_positions[is_first]
-        is_overruled = _check_positions(self._index, tests[~is_firing_test], positions)
-        overruled_indices, exceptions = np.nonzero(is_overruled)
-        position_indices = np.append(is_first.cumsum() - 1, overruled_indices)
-        matched_clauses = np.append(
-            clause_indices[is_firing_test][combinations],
-            clause_indices[~is_firing_test][exceptions],
-        )
-        return ClauseMatches(positions, position_indices, matched_clauses, fires)
+        arguments = (self._index, tests, fires[clause_indices])
+        keys = np.sort(_match_clauses(*arguments))
+        positions, position_indices, combinations = _list_matches(*arguments, keys)
+        return ClauseMatches(positions, position_indices, clause_indices[combinations], fires)
 
     def evaluate_program(self, feature: int, clauses: list[Clause]) -> FeatureOutcome:
         return self.evaluate_matches(feature, self.find_matches(clauses))

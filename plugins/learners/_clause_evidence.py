@@ -15,7 +15,7 @@ from .._activations.clauses import (
     list_alternatives,
     word,
 )
-from .._activations.evaluation import ClauseMatches, FeatureOutcome
+from .._activations.evaluation import ClauseMatches, FeatureOutcome, find_first_clauses
 from .._activations.table import ActivationTable
 
 STRENGTH_DIGITS = 3
@@ -71,7 +71,7 @@ class ClauseEvidence:
     def list_f1_scores(self) -> list[float]:
         """Return the F1 of the sorted clauses up to each."""
         length = len(self._matches.fires) + 1
-        starts, stops = map(self._matches.find_first_clauses, (True, False))
+        stops, starts = find_first_clauses(self._matches)
         hit_counts, prediction_counts = (
             np.cumsum(np.bincount(starts, weights, length) - np.bincount(stops, weights, length))
             for weights in (self._is_firing, self._is_train)
