@@ -209,7 +209,7 @@ class BenchmarkSuite:
         texts = {"GCIDE": self.gcide.decode("latin-1")}
         for name, encoding in VERDICT_CORPORA.items():
             texts[name] = (self.data_directory / name).read_text(encoding)
-        yield [verdicts.count_verdicts(texts, gate) for gate in ("linear", "mlp")]
+        yield [verdicts.count_verdicts(texts, gate) for gate in ("linear", "mlp", "tree")]
 
     def measure_records(self) -> Iterator[list[Row]]:
         yield records.measure_records()

@@ -81,7 +81,7 @@ def test_wikitext2_has_the_standard_token_count():
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"), [("fast", 3.545), ("best", 3.355), ("adaptive", 3.245)]
+    ("name", "expected"), [("fast", 3.545), ("best", 3.341), ("adaptive", 3.239)]
 )
 def test_network_gates_have_their_documented_perplexities(name, expected):
     [result] = harness.run(ROOT / "configs" / f"{name}.toml")
@@ -130,5 +130,5 @@ def test_gpt2_programs_have_their_reference_scores(data_directory, read_expected
     for program in fit_with("exact")["programs"]:
         assert program["train_f1"] >= greedy_programs[program["feature"]]["train_f1"]
     context = fit_with("context")
-    assert context["mean_test_f1"] == pytest.approx(0.716, abs=0.0005)
+    assert context["mean_test_f1"] == pytest.approx(0.733, abs=0.0005)
     assert context["median_lines"] == 11

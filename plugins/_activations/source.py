@@ -115,13 +115,13 @@ def abbreviate_clause(clause: Clause) -> tuple[Clause, int]:
 def _format_clause_line(clause: Clause, is_abbreviated: bool) -> str:
     clause, hidden_count = abbreviate_clause(clause) if is_abbreviated else (clause, 0)
     result = repr(clause["strength"]) if clause["fires"] else "VETO"
-    comments = ["gain {gain:.3f}, fires at {firings:d} of {support:d}".format(**clause)]
-    if clause.get("is_rare"):
-        comments.insert(
-            0, f"and {hidden_count:,} more rare tokens" if hidden_count else "rare tokens"
-        )
+    comments = []
     if "words" in clause:
-        comments.insert(0, ", ".join(map(repr, clause["words"])))
+        comments.append(", ".join(map(repr, clause["words"])))
+    if clause.get("is_rare"):
+        quantity = f"and {hidden_count:,} more " if hidden_count else ""
+        comments.append(f"{quantity}rare tokens")
+    comments.append("gain {gain:.3f}, fires at {firings:d} of {support:d}".format(**clause))
     return f"if {format_condition(clause)}: yield {result}  # {'; '.join(comments)}"
 
 
