@@ -43,6 +43,8 @@ def _summarize_clause(clause: Clause) -> str:
     conditions = abbreviate_clause(clause)[0]["when"].items()
     if any(TEST_BY_NAME[name].subject in COUNTER_TESTS for name, _ in conditions):
         return format_condition(clause)
+    if "words" in clause and len(conditions) == 1:
+        return "|".join(map(repr, clause["words"]))
     values = ["|".join(map(repr, list_alternatives(value))) for _, value in conditions]
     return f"({', '.join(values)})" if len(values) > 1 else values[0]
 

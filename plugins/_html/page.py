@@ -37,7 +37,8 @@ input[type=search] { font: inherit; padding: .3rem; width: 24rem; max-width: 100
 #programs thead { position: sticky; top: 0; background: #fff }
 #programs tr:not([hidden]) { display: grid;
                grid-template-columns: repeat(var(--columns), 5.3rem) minmax(14rem, 1fr) }
-#programs :is(th, td) { padding: .25rem .3rem; overflow-wrap: anywhere }
+#programs th { padding: .25rem .3rem; font-size: 13px }
+#programs td { padding: .25rem .3rem; overflow-wrap: anywhere }
 #programs td:has(details[open]) { grid-column: 1 / -1; background: #f5f7fa }
 #by-surprise:checked ~ pre span { background: rgb(235 70 40 / var(--surprise)) }
 #by-depth:checked ~ pre span { background: rgb(30 130 235 / var(--depth)) }
