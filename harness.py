@@ -304,10 +304,10 @@ def cache_per_owner[Owner: CacheOwner, *Arguments, T](
     return get_cached
 
 
-def list_values[T](values: T | Iterable[T]) -> list[T]:
+def list_values(values: Any) -> list[Any]:
     """Return `values` as a list, in which a single string, path or function is one element."""
     is_collection = isinstance(values, Iterable) and not isinstance(values, str)
-    return list(cast(Iterable[T], values)) if is_collection else [cast(T, values)]
+    return list(values) if is_collection else [values]
 
 
 def once_property[Owner: CacheOwner, T](method: Callable[[Owner], T]) -> cached_property[T]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from .timing import HARNESS, Row, measure_commands, measure_once, write_config
+from .timing import HARNESS, Command, Row, measure_commands, measure_once, write_config
 
 ARPA_TEXT_MEGABYTES = (7, 40)
 PHRASE_COUNT = 2_000
@@ -85,7 +85,7 @@ def compare_search(text: bytes, peer_python: Path, repeats: int) -> Iterator[Row
         f"rm -rf index; {peer_python} -m infini_gram.indexing --data_dir $PWD/data "
         "--save_dir $PWD/index --token_dtype u8 --mem 8 --ulimit 1024"
     )
-    commands = [[*HARNESS, "run", config, *options], ["sh", "-c", peer_script]]
+    commands: list[Command] = [[*HARNESS, "run", config, *options], ["sh", "-c", peer_script]]
     own_index, peer_index = measure_commands(*commands, repeats=repeats)
     measure_once([*commands[0], "--out=indexed"])
 
@@ -97,7 +97,7 @@ def compare_search(text: bytes, peer_python: Path, repeats: int) -> Iterator[Row
         f"from infini_gram.engine import InfiniGramEngine; {READ_PHRASES}; engine = "
         "InfiniGramEngine('index', 0, vocab_size=255, token_dtype='u8', load_to_ram=True)"
     )
-    programs = [
+    programs: list[tuple[str | Path, str, str]] = [
         (sys.executable, own_setup, WRITE_COUNTS.format("model.count_phrase(phrase)", "own")),
         (
             peer_python,

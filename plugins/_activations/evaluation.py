@@ -125,7 +125,9 @@ def _match_clauses(index: _CodeIndex, tests: Array, fires: Array) -> Array:
     """
     matches = np.empty(1_024, np.int64)
     match_count = 0
-    for clause in np.flatnonzero(fires):
+    for clause in range(len(tests)):
+        if not fires[clause]:
+            continue
         subject, start, stop, first_distance, last_distance = _select_anchor(index, tests, clause)
         capacity = match_count + (stop - start) * (last_distance - first_distance + 1)
         if capacity > len(matches):
@@ -143,7 +145,7 @@ def _list_matches(
     index: _CodeIndex, tests: Array, fires: Array, keys: Array
 ) -> tuple[Array, Array, Array]:
     """Return three fields of `ClauseMatches`, for the sorted `keys` of `_match_clauses`."""
-    exceptions = np.flatnonzero(~fires)
+    exceptions: Array = np.flatnonzero(~fires)
     positions = np.empty(len(keys), np.int64)
     matches = np.empty((2, len(keys) * (1 + len(exceptions))), np.int64)  # few pages are used
     position_count = 0

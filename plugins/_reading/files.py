@@ -42,7 +42,7 @@ def _is_generated_file(path: Path, input_kind: str | None) -> bool:
 
 
 def find_files(
-    patterns: Iterable[str | Path], key: str, input_kind: str | None = None
+    patterns: str | Path | Iterable[str | Path], key: str, input_kind: str | None = None
 ) -> list[Path]:
     """Expand files, streams, directories and globs. `key` names the setting in error messages.
 

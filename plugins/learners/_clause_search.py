@@ -365,7 +365,7 @@ def finish_search(
 
     program, groups: [size].
     """
-    order = np.arange(group_count)
+    order: Array = np.arange(group_count)
     gains = np.empty(group_count)
     _rank_groups(index, search, program, groups, order, gains)
     while len(order) > options.max_groups or (len(order) and gains[len(order) - 1] <= 0):
