@@ -13,6 +13,11 @@ import harness
 # Tests run in several processes, so PyTorch's idle threads would spin on each other's cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# The hub's HTTP client passes this timeout to epoll, which overflows at 2**31 milliseconds.
+MAX_HUB_TIMEOUT_SECONDS = 2_000_000
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", "0")) > MAX_HUB_TIMEOUT_SECONDS:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(MAX_HUB_TIMEOUT_SECONDS)
+
 
 @pytest.fixture(autouse=True)
 def working_directory(tmp_path, tmp_path_factory, monkeypatch):

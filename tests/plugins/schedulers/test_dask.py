@@ -85,7 +85,7 @@ def test_edited_helper_in_another_directory_reaches_cells_and_workers(start_clus
         return get_figures([result])
 
     original = run_copy()
-    helper = Path("copy/plugins/_network/views.py")
+    helper = Path("copy/plugins/_network/streams.py")
     helper.write_text(helper.read_text().replace("SYMBOL_LIMIT = 2**31 - 2", "SYMBOL_LIMIT = 3"))
     with start_cluster(n_workers=1) as address:
         remote = run_copy(f"--scheduler={address}")
