@@ -34,6 +34,7 @@ from .._network.views import ViewSet, select_streams
 
 SAMPLE_LENGTH = 5_000
 DEFAULT_SEED_COUNT = 3
+MAX_SHARE_PER_FIT_TREE = 0.25  # of train
 CONFIG_KEY_BY_KIND: dict[PluginKind[Any], str] = {FEATURE: "features", VIEW: "views"}
 
 
@@ -80,7 +81,8 @@ def resolve_validation_config(config: Config) -> Config:
 def shrink_config(config: Config, token_count: int) -> tuple[Config, dict[str, Any]]:
     """Return the resolved `config` for quick fits, and the keys that it lowers, with their values.
 
-    A text of fewer than the quick number of positions keeps more of its epochs.
+    A text of fewer than the quick number of positions keeps more of its epochs. A fit tree is
+    built without the text that it predicts, so a short text also keeps more of those.
     """
     identity = {"model": config["model"], "corpus": config["corpus"]}
     limits = apply_presets("quick_presets", identity)
@@ -91,6 +93,8 @@ def shrink_config(config: Config, token_count: int) -> tuple[Config, dict[str, A
         for key, limit in limits[table].items():
             if key.endswith("epochs"):
                 limit = limit * max_positions // position_count
+            if key == "fit_trees":
+                limit = math.ceil(limit * position_count / token_count / MAX_SHARE_PER_FIT_TREE)
             if np.sum(limit) < np.sum(config[table].get(key, math.inf)):
                 config = config | {table: config[table] | {key: limit}}
                 changes[f"{table}.{key}"] = limit

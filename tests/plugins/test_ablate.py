@@ -7,6 +7,7 @@ from helpers import MLP, TREE, TWO_FILES, write_feature, write_file
 
 import harness
 from harness import plugin
+from harness.plugins._ablation.trials import resolve_validation_config, shrink_config
 from harness.plugins._ablation.verdicts import SeedSpread, estimate_change, estimate_seed_spread
 from harness.plugins._tree.examples import Examples
 from harness.plugins.ablate import ablate
@@ -123,6 +124,13 @@ def test_masked_fits_equal_ordinary_fits_of_the_quick_config():
     assert full["quick"] == {}
     assert quick["valid"] == pytest.approx(full["valid"])
     assert quick["rows"] == [pytest.approx(row, abs=1e-5) for row in full["rows"]]
+
+
+@pytest.mark.parametrize(("token_count", "expected"), [(5_000, 4), (400_000, 2), (900_000, 1)])
+def test_each_quick_fit_tree_is_built_from_most_of_train(token_count, expected):
+    config = {"corpus": {"text": "a", "unit": "word"}, "model": {"gate": "tree"}}
+    quick_config, _ = shrink_config(resolve_validation_config(config), token_count)
+    assert quick_config["tree"]["fit_trees"] == expected
 
 
 def test_quick_fits_are_labelled_and_the_base_fits_are_reused(run_cli, monkeypatch):
