@@ -12,20 +12,18 @@ from harness import (
     Array,
     CharacterUnit,
     Config,
-    ConfigSource,
     HarnessError,
     compute_sha256,
     log,
     read_config,
     report_progress,
     split_range,
-    validate_config,
 )
 
 from ._activations.recorder import SaeRecorder
 from ._activations.recording import EXTRACT_OUTPUT_KIND, SHARD_VERSION, FiringChunk
 from ._activations.scan import scan_tokens
-from ._activations.settings import SETTINGS
+from ._activations.settings import SETTINGS, validate_without_grid
 from ._reading.documents import DocumentReader
 from ._reading.files import find_files
 from ._storage.guard import OutputGuard, encode_json, get_output_kind, validate_output_directory
@@ -86,12 +84,6 @@ def _write_tokenizer_files(directory: Path, guard: OutputGuard, recorder: SaeRec
         guard.write_bytes(directory / VOCABULARY_FILE, encode_json(recorder.list_token_strings()))
 
 
-def _read_programs_config(source: ConfigSource) -> Config:
-    config = read_config(source, schema=SETTINGS)
-    config.pop("grid", None)
-    return validate_config(config, SETTINGS)
-
-
 def _write_scan(
     path: Path, guard: OutputGuard, recorder: SaeRecorder, config: Config, batch_rows: int
 ) -> None:
@@ -109,7 +101,7 @@ def _write_config(directory: Path, guard: OutputGuard) -> None:
     if not path.exists() or get_output_kind(path) == EXTRACT_OUTPUT_KIND:
         guard.write_bytes(path, "".join([CONFIG_HEADER, *lines]).encode())
     elif (directory / SCAN_FILE).exists() and SCAN_FILE.encode() not in path.read_bytes():
-        log.warning("%s was edited: add %s to its [activations]", path, lines[-1].strip())
+        log.warning('%s was edited: add scan = "%s" to its [activations]', path, SCAN_FILE)
 
 
 def _find_changed_settings(manifest_path: Path, manifest: dict[str, Any]) -> list[str]:
@@ -190,7 +182,8 @@ def extract_activations(
                 _write_shard(file, recorder, recorded_rows[part], chunks)
     _write_config(directory, guard)
     if scan_vocabulary and get_output_kind(directory / SCAN_FILE) != EXTRACT_OUTPUT_KIND:
-        config = _read_programs_config(directory / CONFIG_FILE)
+        given_config = read_config(directory / CONFIG_FILE, schema=SETTINGS)
+        config = validate_without_grid(given_config)
         _write_scan(directory / SCAN_FILE, guard, recorder, config, batch)
         _write_config(directory, guard)
     return directory / CONFIG_FILE
@@ -208,12 +201,12 @@ def scan_activations(
 ) -> Path:
     """Scan the vocabulary for the config `activations`. Return a copy of it that uses the scan."""
     directory = validate_output_directory(out)
-    config = _read_programs_config(activations)
+    given_config = read_config(activations, schema=SETTINGS)
+    config = validate_without_grid(given_config)
     guard = OutputGuard(EXTRACT_OUTPUT_KIND, force, [Path(activations)])
     guard.require_replaceable(directory / SCAN_CONFIG_FILE)
     recorder = SaeRecorder(model, sae, sae_id, device)
     _write_scan(directory / SCAN_FILE, guard, recorder, config, batch)
-    given_config = read_config(activations, schema=SETTINGS)
     given_config["activations"]["scan"] = SCAN_FILE
     guard.write_bytes(directory / SCAN_CONFIG_FILE, tomli_w.dumps(given_config).encode())
     return directory / SCAN_CONFIG_FILE

@@ -16,6 +16,7 @@ from harness import (
     HarnessError,
     PluginKind,
     RunComponents,
+    list_values,
     log,
     log_shadowing_files,
     map_in_threads,
@@ -190,8 +191,7 @@ def _encode_config(config: Config, selection: dict[str, list[str]]) -> bytes:
     tables = nest_parameter_tables(config)
     tables["model"] = tables.get("model", {}) | selection
     if texts := tables["corpus"].get("text"):
-        labels: list[Any] = [texts] if isinstance(texts, str) else texts
-        tables["corpus"]["text"] = [label.value for label in labels]
+        tables["corpus"]["text"] = [label.value for label in list_values(texts)]
     tables.get("plugins", {}).pop("inline", None)
     return tomli_w.dumps(tables).encode()
 

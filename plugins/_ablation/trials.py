@@ -200,8 +200,9 @@ class TrialPlanner:
             for name in self._registry.list_names(kind):
                 try:
                     trial = self.plan_trial(name, kind, self._config)
-                    may_add = is_adaptive or not self._is_adaptive(trial.apply(self._config))
-                    if name not in enabled_names and may_add:
+                    if name in enabled_names:
+                        continue
+                    if is_adaptive or not self._is_adaptive(trial.apply(self._config)):
                         trials.append(trial)
                 except InvalidCombinationError as error:
                     log.debug("skipping %s: %s", name, error)

@@ -216,9 +216,8 @@ class FeatureOutcome(NamedTuple):
     def mark_recalled(self) -> Array:
         """Return bool [firing_count]: whether each firing is predicted."""
         is_recalled = np.zeros(len(self.firing_positions), bool)
-        is_recalled[self.firing_positions.searchsorted(self.predictions.positions[self.is_hit])] = (
-            True
-        )
+        hit_positions = self.predictions.positions[self.is_hit]
+        is_recalled[self.firing_positions.searchsorted(hit_positions)] = True
         return is_recalled
 
     def compute_score(self) -> SplitScore:

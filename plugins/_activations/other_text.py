@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from harness import Config, ConfigSource, HarnessError, read_config, validate_config
+from harness import Config, ConfigSource, HarnessError, read_config
 
 from .program import Program
-from .settings import SETTINGS
+from .settings import SETTINGS, validate_without_grid
 from .table import ActivationTable
 
 INHERITED_KEYS = ("threshold", "relative_threshold", "signed", "exclude")
@@ -22,8 +22,7 @@ def resolve_other_config(
     run_settings = record["config"]["activations"]
     inherited = {key: run_settings[key] for key in INHERITED_KEYS if key in run_settings}
     unresolved["activations"] = inherited | unresolved.get("activations", {})
-    unresolved.pop("grid", None)
-    validated = validate_config(unresolved, SETTINGS)
+    validated = validate_without_grid(unresolved)
     return {name: validated[name] for name in ("activations", "plugins")}
 
 

@@ -2,7 +2,15 @@
 
 from pathlib import Path
 
-from harness import MAX_TOKEN_ID, PLUGIN_SETTINGS, PathOrName, Schema, Setting
+from harness import (
+    MAX_TOKEN_ID,
+    PLUGIN_SETTINGS,
+    Config,
+    PathOrName,
+    Schema,
+    Setting,
+    validate_config,
+)
 
 MAX_PROGRAM_SIZE = 10_000
 
@@ -30,3 +38,9 @@ SETTINGS: Schema = {
     },
     "plugins": PLUGIN_SETTINGS,
 }
+
+
+def validate_without_grid(config: Config) -> Config:
+    """Return the validated config of `read_config`, with its own settings and not its grid's."""
+    tables = {name: table for name, table in config.items() if name != "grid"}
+    return validate_config(tables, SETTINGS)

@@ -93,11 +93,19 @@ def list_shard_firings(task: ShardTask) -> list[FiringChunk]:
     return chunks
 
 
+def update_maxima(maxima: Array, features: Array, strengths: Array) -> Array:
+    """Return `maxima` [feature_count], extended and raised to `strengths` [n] of `features` [n]."""
+    missing_count = max(0, features.max(initial=-1) + 1 - len(maxima))
+    maxima = np.pad(maxima, (0, missing_count))
+    np.maximum.at(maxima, features, strengths)
+    return maxima
+
+
 def find_maxima(train_length: int, task: ShardTask) -> Array:
     """Return each feature's largest absolute value in train, up to the last that the shard has."""
     maxima = np.zeros(0, np.float32)
     for indices, features, values in task.read_firings():
-        maxima = np.pad(maxima, (0, max(0, features.max() + 1 - len(maxima))))
-        strengths = np.abs(values, dtype=np.float32) * ((indices >= 0) & (indices < train_length))
-        np.maximum.at(maxima, features, strengths)
+        is_train = (indices >= 0) & (indices < train_length)
+        strengths = np.abs(values, dtype=np.float32) * is_train
+        maxima = update_maxima(maxima, features, strengths)
     return maxima

@@ -30,7 +30,7 @@ from .._tokenizers.files import load_tokenizer
 from .._tokenizers.text import TokenDecoder
 from .firings import add_counts, get_row, group_by_feature, group_chunks
 from .recording import EXTRACT_OUTPUT_KIND, READER, Recording
-from .shard_tasks import ShardTask, count_shard, find_maxima, list_shard_firings
+from .shard_tasks import ShardTask, count_shard, find_maxima, list_shard_firings, update_maxima
 
 # How common tokenizers spell BOS and padding.
 SPECIAL_TOKENS = frozenset(
@@ -268,8 +268,7 @@ class ActivationTable:
         tasks = [task for task in self._tasks if task.has_tokens(0, self.train_length)]
         maxima = np.zeros(0, np.float32)
         for part in self._run_tasks(partial(find_maxima, self.train_length), tasks):
-            maxima = np.pad(maxima, (0, max(0, len(part) - len(maxima))))
-            maxima[: len(part)] = np.maximum(maxima[: len(part)], part)
+            maxima = update_maxima(maxima, np.arange(len(part)), part)
         return maxima
 
     @cached_property

@@ -128,7 +128,7 @@ class AutomatonBuilder:
             rows = np.where(entries < 0, entries, entries + 1)
         return rows
 
-    def _turn_entries_into_rows(self) -> slice:
+    def _convert_entries_to_rows(self) -> slice:
         automaton = self.automaton
         entries = self._entries
         rows = slice(entries.start + 1, entries.stop + 1)
@@ -151,7 +151,7 @@ class AutomatonBuilder:
         self._widen_floats(log_backoffs)
         automaton = self.automaton
         float_type = automaton.backoff.dtype
-        rows = self._turn_entries_into_rows()
+        rows = self._convert_entries_to_rows()
         entries = slice(self._entries.stop, self._entries.stop + len(tokens))
         self._entries = entries
         order = np.arange(len(tokens), dtype=np.int32)
@@ -169,14 +169,12 @@ class AutomatonBuilder:
             _link_entries(automaton, part_contexts, stored.start, lower)
             probabilities = _convert_logs(log_probs.take(indices), float_type)
             is_missing = np.isnan(probabilities)
-            probabilities[is_missing] = (
-                automaton.backoff[part_contexts[is_missing]] * lower[is_missing]
-            )
+            missing_backoffs = automaton.backoff[part_contexts[is_missing]]
+            probabilities[is_missing] = missing_backoffs * lower[is_missing]
             automaton.probabilities[stored] = probabilities
             if len(log_backoffs):
-                automaton.backoff[1:][stored] = _convert_logs(
-                    log_backoffs.take(indices), float_type
-                )
+                backoffs = _convert_logs(log_backoffs.take(indices), float_type)
+                automaton.backoff[1:][stored] = backoffs
 
         map_in_threads(store_part, split_range(len(tokens), ENTRIES_PER_TASK))
         return order

@@ -104,9 +104,8 @@ class _ArpaParser:
 
         heading = f"\\{order + 1}-grams:" if order < len(counts) else "\\end\\"
         ngram_count = 0
-        for blocks in itertools.batched(
-            self._read_blocks(heading.encode()), BLOCKS_PER_GROUP, strict=False
-        ):
+        all_blocks = self._read_blocks(heading.encode())
+        for blocks in itertools.batched(all_blocks, BLOCKS_PER_GROUP, strict=False):
             for result, lines in map_in_threads(parse_block, blocks):
                 line_numbers = self._line_number + 1 + lines.line_indices
                 self._line_number += lines.line_count + (not lines.is_valid)
@@ -133,16 +132,15 @@ class _ArpaParser:
         logs, line_numbers = map(np.concatenate, arrays)
         word_blocks, key_blocks = zip(*results, strict=True)
         keys = np.concatenate(key_blocks)
-        text = (
-            b"".join(word_blocks).translate(SEPARATORS_TO_NEWLINES).decode(errors="surrogateescape")
-        )
+        word_bytes = b"".join(word_blocks).translate(SEPARATORS_TO_NEWLINES)
+        text = word_bytes.decode(errors="surrogateescape")
         words = text.split("\n")[:-1]
         indices = np.arange(len(words))
-        duplicates = indices[find_values(build_slots(keys, indices, len(keys), 0), keys) != indices]
+        index_slots = build_slots(keys, indices, len(keys), 0)
+        duplicates = indices[find_values(index_slots, keys) != indices]
         if len(duplicates):
-            raise self._make_error(
-                f"{words[duplicates[0]]!r} is listed twice", line_numbers[duplicates[0]]
-            )
+            index = duplicates[0]
+            raise self._make_error(f"{words[index]!r} is listed twice", line_numbers[index])
 
         end, unknown, start, capitalized = (
             words.index(word) if word in words else len(words) for word in SPECIAL_WORDS
@@ -168,9 +166,8 @@ class _ArpaParser:
             is_listed = words.max(initial=0) < word_count
             return words, builder.find_contexts(words[:, :-1] if is_listed else words[:0])
 
-        added = np.unique(
-            np.vstack([np.empty((0, order), np.int32), *self.missing_contexts[order]]), axis=0
-        )
+        added = np.vstack([np.empty((0, order), np.int32), *self.missing_contexts[order]])
+        added = np.unique(added, axis=0)
         count = counts[order - 1] + len(added)
         contexts, tokens, all_line_numbers = np.zeros((3, count), np.int32)
         log_probs = np.full(count, np.nan, np.float32)
@@ -205,10 +202,9 @@ class _ArpaParser:
         symbols, slots, logs = self._read_unigrams(counts)
         added_count = sum(len(item) for arrays in self.missing_contexts.values() for item in arrays)
         builder = AutomatonBuilder(len(logs) + sum(counts[1:]) + added_count, *logs.T)
-        if not all(
-            self._read_order(order, counts, slots, builder) for order in range(2, len(counts) + 1)
-        ):
-            return None
+        for order in range(2, len(counts) + 1):
+            if not self._read_order(order, counts, slots, builder):
+                return None
         del slots
         vocabulary = Vocabulary("word", symbols, True, {"reads_markers": True})
         return ArpaContent(vocabulary, builder.finish_automaton())

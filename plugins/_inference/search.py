@@ -221,9 +221,8 @@ class TextSearch:
         matches = []
         previous_start = 0
         offset = 0
-        for start, index in zip(
-            starts.tolist(), self._find_documents(starts).tolist(), strict=True
-        ):
+        document_indices = self._find_documents(starts)
+        for start, index in zip(starts.tolist(), document_indices.tolist(), strict=True):
             if previous_start <= edges[index]:
                 previous_start = edges[index]
                 offset = 0

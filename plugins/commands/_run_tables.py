@@ -20,6 +20,7 @@ from harness import (
 )
 
 from .._descriptions import describe_features
+from .._interpolation.roles import MIXTURE_ROLE
 from .._storage.model_file import MODEL_FILE_NAME
 from .._storage.run_directory import CELLS_DIRECTORY
 from .._storage.run_store import find_best_cell, get_primary_score
@@ -175,7 +176,7 @@ def format_run_results(results: list[dict[str, Any]]) -> str:
     ):
         tables.append(_format_baseline_table(results))
     for number, result in enumerate(results, 1):
-        if "interpolation" in result["valid"]:
+        if MIXTURE_ROLE in result["valid"]:
             tables += _format_mixture_tables(number, result)
     if len(results) > 1:
         tables.append(_format_change_table(results))
